@@ -1,0 +1,325 @@
+"""A fixed-width vector type for Numba. LLVM splits it into whatever registers the CPU has.
+
+Arithmetic and comparisons take two vectors, or a vector and then a scalar. Arguments called `lanes`,
+`times` and `width` must be compile-time constants. Nothing here checks bounds.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+CACHE_LINE = 64
+FUSED = ("contract",)  # the one fast-math flag that leaves NaN and inf alone
+
+Value = Any  # a Numba type while typing, a value inside a kernel
+primitive = intrinsic(prefer_literal=True)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager[vector.dtype].get_value_type(), vector.lanes))
+
+
+# Building blocks on LLVM values.
+
+
+def shuffle(builder: Any, first: Value, lanes: Iterable[int], second: Value = None) -> Value:
+    """Picks lanes from `first`, followed by `second` (zeros by default)."""
+    picks = list(lanes)
+    second = ir.Constant(first.type, None) if second is None else second
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(picks)), picks))
+
+
+def broadcast(builder: Any, scalar: Value, lanes: int) -> Value:
+    single = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, I32(0))
+    return shuffle(builder, single, [0] * lanes)
+
+
+def concatenate(builder: Any, vectors: list[Value]) -> Value:
+    lanes = sum(vector.type.count for vector in vectors)
+    while len(vectors) > 1:
+        vectors = vectors + vectors[-1:] * (len(vectors) % 2)
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [shuffle(builder, left, range(2 * left.type.count), right) for left, right in pairs]
+    return shuffle(builder, vectors[0], range(lanes))
+
+
+def load_lanes(builder: Any, pointer: Value, element: Any, lanes: int) -> Value:
+    return builder.load(builder.bitcast(pointer, ir.VectorType(element, lanes).as_pointer()), align=4)
+
+
+def store_lanes(builder: Any, pointer: Value, vector: Value) -> None:
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
+
+
+def lanes_below(builder: Any, count: Value, lanes: int) -> Value:
+    numbers = ir.Constant(ir.VectorType(I32, lanes), list(range(lanes)))
+    return builder.icmp_signed("<", numbers, broadcast(builder, builder.trunc(count, I32), lanes))
+
+
+def call_llvm(builder: Any, name: str, result: Any, arguments: list[Value]) -> Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def prefetch_bytes(builder: Any, pointer: Value, size: int) -> None:
+    start = builder.bitcast(pointer, cgutils.voidptr_t)
+    for offset in range(0, size, CACHE_LINE):
+        line = builder.gep(start, [I64(offset)])
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [line, I32(0), I32(3), I32(1)])
+
+
+def _as_vector(context: Any, builder: Any, value: Value, kind: Any, vector: Vector) -> Value:
+    if isinstance(kind, Vector):
+        return value
+    return broadcast(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
+
+
+# Operators.
+
+
+def _define_operator(function: Any, on_floats: Callable[..., Value], on_integers: Any, compares: bool) -> None:
+    @type_callable(function)
+    def _type(_context: Any) -> Any:
+        def result(left: Value, right: Value) -> Value:
+            if isinstance(left, Vector) and (right == left or isinstance(right, types.Number)):
+                return Vector(types.boolean, left.lanes) if compares else left
+            return None
+
+        return result
+
+    @lower_builtin(function, Vector, types.Any)
+    def _lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
+        vector, other = signature.args
+        emit = on_floats if isinstance(vector.dtype, types.Float) else on_integers
+        return emit(builder, arguments[0], _as_vector(context, builder, arguments[1], other, vector))
+
+
+_B = ir.IRBuilder
+for _functions, _on_floats, _on_integers in [
+    ((operator.add, operator.iadd), _B.fadd, _B.add),
+    ((operator.sub,), _B.fsub, _B.sub),
+    ((operator.mul, operator.imul), _B.fmul, _B.mul),
+    ((operator.truediv,), _B.fdiv, None),
+    ((operator.xor,), None, _B.xor),
+    ((operator.rshift,), None, _B.lshr),
+]:
+    for _function in _functions:
+        _define_operator(_function, _on_floats and functools.partial(_on_floats, flags=FUSED), _on_integers, False)
+
+for _function, _symbol in [(operator.gt, ">"), (operator.ge, ">="), (operator.eq, "==")]:
+    _define_operator(
+        _function,
+        lambda builder, left, right, symbol=_symbol: builder.fcmp_ordered(symbol, left, right),
+        lambda builder, left, right, symbol=_symbol: builder.icmp_signed(symbol, left, right),
+        True,
+    )
+
+
+@type_callable(operator.add)
+def _type_offset(_context: Any) -> Any:
+    def result(pointer: Value, offset: Value) -> Value:
+        return pointer if isinstance(pointer, types.CPointer) and isinstance(offset, types.Integer) else None
+
+    return result
+
+
+@lower_builtin(operator.add, types.CPointer, types.Integer)
+def _lower_offset(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
+    return builder.gep(arguments[0], [context.cast(builder, arguments[1], signature.args[1], types.int64)])
+
+
+# Memory.
+
+
+@primitive
+def given(_typing: Any, pointer: Value) -> Value:
+    """Whether an optional buffer is present."""
+    return types.boolean(pointer), lambda _c, builder, _s, arguments: cgutils.is_not_null(builder, arguments[0])
+
+
+@primitive
+def load(_typing: Any, pointer: Value, lanes: Value) -> Value:
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
+        return load_lanes(builder, arguments[0], context.get_value_type(pointer.dtype), lanes.literal_value)
+
+    return Vector(pointer.dtype, lanes.literal_value)(pointer, lanes), emit
+
+
+@primitive
+def store(_typing: Any, pointer: Value, vector: Value) -> Value:
+    return types.void(pointer, vector), lambda _c, builder, _s, arguments: store_lanes(builder, *arguments)
+
+
+@primitive
+def prefetch(_typing: Any, pointer: Value, lanes: Value) -> Value:
+    size = lanes.literal_value * pointer.dtype.bitwidth // 8
+    return types.void(pointer, lanes), lambda _c, builder, _s, arguments: prefetch_bytes(builder, arguments[0], size)
+
+
+@primitive
+def gather(_typing: Any, pointer: Value, stride: Value, entries: Value, times: Value, lanes: Value) -> Value:
+    """Joins the `lanes` values at `pointer + entries[2 * k] * stride`, for k below `times`."""
+
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
+        base, step, first = arguments[:3]
+        element, parts = context.get_value_type(pointer.dtype), []
+        for k in range(times.literal_value):
+            index = builder.sext(builder.load(builder.gep(first, [I64(2 * k)])), I64)
+            address = builder.gep(base, [builder.mul(index, step)])
+            parts.append(load_lanes(builder, address, element, lanes.literal_value))
+        return concatenate(builder, parts)
+
+    result = Vector(pointer.dtype, times.literal_value * lanes.literal_value)
+    return result(pointer, types.int64, entries, times, lanes), emit
+
+
+# Moving lanes.
+
+
+@primitive
+def full(_typing: Any, like: Value, scalar: Value, lanes: Value) -> Value:
+    """`scalar` in every lane, in the element type of the pointer or vector `like`."""
+    vector = Vector(like.dtype, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
+        return _as_vector(context, builder, arguments[1], scalar, vector)
+
+    return vector(like, scalar, lanes), emit
+
+
+def _rearrangement(pick: Callable[[int, int], list[int]]) -> Value:
+    @primitive
+    def rearrange(_typing: Any, vector: Value, times: Value) -> Value:
+        picks = pick(vector.lanes, times.literal_value)
+        result = Vector(vector.dtype, len(picks))
+        return result(vector, times), lambda _c, builder, _s, arguments: shuffle(builder, arguments[0], picks)
+
+    return rearrange
+
+
+cycle = _rearrangement(lambda lanes, times: list(range(lanes)) * times)  # a b -> a b a b
+stretch = _rearrangement(lambda lanes, times: [k // times for k in range(lanes * times)])  # a b -> a a b b
+every = _rearrangement(lambda lanes, times: list(range(0, lanes, times)))  # a b c d -> a c
+
+
+@primitive
+def lane_numbers(_typing: Any, lanes: Value) -> Value:
+    numbers = ir.Constant(ir.VectorType(I32, lanes.literal_value), list(range(lanes.literal_value)))
+    return Vector(types.int32, lanes.literal_value)(lanes), lambda *_: numbers
+
+
+@primitive
+def where(_typing: Any, mask: Value, chosen: Value, otherwise: Value) -> Value:
+    """`chosen` is a vector; `otherwise` may be a scalar."""
+
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
+        return builder.select(*arguments[:2], _as_vector(context, builder, arguments[2], otherwise, chosen))
+
+    return chosen(mask, chosen, otherwise), emit
+
+
+# Reductions and functions.
+
+
+def _larger(builder: Any, left: Value, right: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", right, left), right, left)
+
+
+def _add(builder: Any, left: Value, right: Value) -> Value:
+    return builder.fadd(left, right)
+
+
+@primitive
+def maximum(_typing: Any, left: Value, right: Value) -> Value:
+    """A NaN in `right` is passed over."""
+    return left(left, right), lambda _c, builder, _s, arguments: _larger(builder, *arguments)
+
+
+def _fold(combine: Callable[..., Value]) -> Value:
+    @primitive
+    def fold(_typing: Any, vector: Value, lanes: Value) -> Value:
+        """Halves a vector until it has `lanes` lanes: undoes `cycle` by a power of two."""
+
+        def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
+            value = arguments[0]
+            while (count := value.type.count) > lanes.literal_value:
+                halves = range(count // 2), range(count // 2, count)
+                value = combine(builder, *(shuffle(builder, value, half) for half in halves))
+            return value
+
+        return Vector(vector.dtype, lanes.literal_value)(vector, lanes), emit
+
+    return fold
+
+
+fold_max, fold_sum = _fold(_larger), _fold(_add)
+
+
+@primitive
+def sum_runs(_typing: Any, vector: Value, width: Value) -> Value:
+    """The sum of each run of `width` lanes, a power of two."""
+    runs = vector.lanes // width.literal_value
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
+        value = arguments[0]
+        while (half := value.type.count // runs // 2) >= 1:
+            low = [2 * half * run + k for run in range(runs) for k in range(half)]
+            value = builder.fadd(shuffle(builder, value, low), shuffle(builder, value, [k + half for k in low]))
+        return value
+
+    return Vector(vector.dtype, runs)(vector, width), emit
+
+
+@primitive
+def sum_lanes(_typing: Any, vector: Value) -> Value:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
+        lanes = [builder.extract_element(arguments[0], I32(k)) for k in range(vector.lanes)]
+        return functools.reduce(builder.fadd, lanes)
+
+    return vector.dtype(vector), emit
+
+
+@primitive
+def exp(_typing: Any, vector: Value) -> Value:
+    """exp of values up to 0, to about one ulp. What would be subnormal becomes 0; NaN stays NaN."""
+    bits = vector.dtype.bitwidth
+    mantissa, degree, floor = (23, 7, -86.0) if bits == 32 else (52, 13, -707.0)
+    ln2_high, ln2_low = 0.693145751953125, 1.4286068203094173e-06
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
+        x, floats, integers = arguments[0], arguments[0].type, ir.VectorType(ir.IntType(bits), vector.lanes)
+
+        def constant(value: float, kind: Any = floats) -> Value:
+            return ir.Constant(kind, [value] * vector.lanes)
+
+        def multiply_add(left: Value, right: Value, term: Value) -> Value:
+            return builder.fadd(builder.fmul(left, right, flags=FUSED), term, flags=FUSED)
+
+        # Adding this leaves round(x / ln 2), plus the exponent's bias, in the low bits.
+        magic = constant(1.5 * 2**mantissa + 2 ** (bits - mantissa - 2) - 1)
+        shifted = multiply_add(x, constant(1 / math.log(2)), magic)
+        power = builder.fsub(shifted, magic)
+        rest = multiply_add(power, constant(-ln2_low), multiply_add(power, constant(-ln2_high), x))
+        series = constant(1 / math.factorial(degree))
+        for k in reversed(range(degree)):
+            series = multiply_add(series, rest, constant(1 / math.factorial(k)))
+        scale = builder.shl(builder.bitcast(shifted, integers), constant(mantissa, integers))
+        result = builder.fmul(series, builder.bitcast(scale, floats))
+        return builder.select(builder.fcmp_ordered("<", x, constant(floor)), constant(0.0), result)
+
+    return vector(vector), emit

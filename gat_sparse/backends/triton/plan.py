@@ -1,0 +1,67 @@
+"""Launch shapes, picked by rule. `python -m benchmarks.gpu --sweep` times the alternatives."""
+
+import functools
+from dataclasses import dataclass
+
+import triton
+
+from gat_sparse.backends.interface import Spec
+
+WARP = 32
+
+
+@dataclass(frozen=True)
+class Tuning:
+    chunk: int = 256  # rows with more edges are split between programs
+    edges: int = 4  # edges of one row that a program loads at once
+    lane_bytes: int = 16  # bytes of a feature row that one thread holds
+    warps: int = 1
+    programs: int = 16384  # cap for kernels that keep a share of the parameter gradients per program
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A kernel's compile-time constants. Tiles are [tile_edges, tile_rows, tile_heads, tile_channels]."""
+
+    score: str
+    edge: str
+    heads: int
+    channels: int
+    edge_dim: int
+    edge_dim_padded: int
+    dot_scale: float
+    tile_edges: int
+    tile_rows: int
+    tile_heads: int
+    tile_channels: int
+    head_groups: int
+    chunk: int
+    warps: int
+    programs: int
+
+
+TUNING = Tuning()
+
+
+@functools.cache
+def make_plan(spec: Spec, item_bytes: int, tuning: Tuning) -> Plan:
+    channels = triton.next_power_of_2(spec.channels)
+    per_thread = max(1, tuning.lane_bytes // item_bytes)
+    warps = min(16, max(tuning.warps, channels // (2 * WARP * per_thread)))
+    lanes = warps * WARP * per_thread
+    heads = min(triton.next_power_of_2(spec.heads), max(1, lanes // channels))
+    head_groups = triton.cdiv(spec.heads, heads)
+    return Plan(
+        *spec,
+        edge_dim_padded=triton.next_power_of_2(max(1, spec.edge_dim)),
+        dot_scale=spec.channels**-0.5,
+        tile_edges=tuning.edges,
+        tile_rows=min(warps * WARP // 2, max(1, lanes // (heads * channels))),
+        tile_heads=heads,
+        tile_channels=channels,
+        head_groups=head_groups,
+        # Wide rows get longer chunks, so that their partial sums stay a few bytes an edge.
+        chunk=tuning.chunk * max(1, spec.heads * spec.channels // 256),
+        warps=warps,
+        programs=max(1, tuning.programs // (head_groups * warps)),
+    )

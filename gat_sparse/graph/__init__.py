@@ -1,0 +1,1 @@
+"""Edges: reading every adjacency form, checking it, and grouping it for the kernels."""

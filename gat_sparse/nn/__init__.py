@@ -1,0 +1,1 @@
+"""Layers, models and the functions that work on them."""

@@ -1,0 +1,52 @@
+"""Which backend serves a call."""
+
+import importlib.util
+import os
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gat_sparse.backends.scatter import is_recording, is_transforming
+
+BACKENDS = ("auto", "numba", "triton", "scatter")
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}")
+
+
+def _obstacle(backend: str, x: Tensor) -> str | None:
+    if is_recording():
+        return "export and tracing record only torch's own operations"
+    if is_transforming():
+        return "torch.func and forward-mode differentiation cannot see into a kernel"
+    if backend == "numba":
+        return None if x.is_cpu else f"the tensors are on {x.device}"
+    if not _HAS_TRITON:
+        return "Triton is not installed"
+    if not (x.is_cuda or (x.is_cpu and _INTERPRETED)):
+        return f"the tensors are on {x.device}"
+    return "the Triton kernels have no fp64" if x.dtype == torch.float64 else None
+
+
+def choose(requested: str, x: Tensor, needs_messages: str | None = None) -> Choice:
+    """`needs_messages` says why the caller must have real per-edge messages, if it must."""
+    check_backend(requested)
+    if requested == "scatter":
+        return Choice("scatter", "it was asked for")
+    backend = requested if requested != "auto" else "triton" if x.is_cuda else "numba"
+    obstacle = needs_messages or _obstacle(backend, x)
+    if obstacle is None:
+        return Choice(backend, "it is this device's fused backend" if requested == "auto" else "it was asked for")
+    if requested != "auto":
+        raise RuntimeError(f'backend="{requested}" cannot serve this call: {obstacle}. Use backend="auto".')
+    return Choice("scatter", obstacle)
