@@ -24,10 +24,12 @@ class Edges(NamedTuple):
 
 
 def is_matrix(adjacency: Adjacency) -> bool:
-    return isinstance(adjacency, SparseTensor) or (isinstance(adjacency, Tensor) and adjacency.layout != torch.strided)
+    return isinstance(adjacency, SparseTensor) or (
+        isinstance(adjacency, Tensor) and adjacency.layout != torch.strided
+    )
 
 
-def _read_matrix(matrix: Any, scalars_are_features: bool) -> Edges:
+def _read_matrix(matrix: Any) -> Edges:
     """A matrix is transposed, as in PyG: its rows are targets."""
     if isinstance(matrix, SparseTensor):
         target, source, values = matrix.coo()
@@ -37,15 +39,19 @@ def _read_matrix(matrix: Any, scalars_are_features: bool) -> Edges:
             f"{list(matrix.shape)}: pass adj_t.to_sparse_csr()"
         )
     elif matrix.layout == torch.sparse_coo:
-        matrix, scalars_are_features = matrix.coalesce(), False
+        matrix = matrix.coalesce()
         (target, source), values = matrix.indices(), matrix.values()
     else:
-        source, values, scalars_are_features = matrix.col_indices(), matrix.values(), False
+        source, values = matrix.col_indices(), matrix.values()
         ptr = matrix.crow_indices()
-        if ptr.size(0) != matrix.size(0) + 1 or not ((ptr.diff() >= 0).all() & (ptr[0] == 0) & (ptr[-1] == len(source))):
-            raise ValueError("the adjacency's crow_indices must rise from 0 to its number of entries, one step a row")
+        if ptr.size(0) != matrix.size(0) + 1 or not (
+            (ptr.diff() >= 0).all() & (ptr[0] == 0) & (ptr[-1] == len(source))
+        ):
+            raise ValueError(
+                "the adjacency's crow_indices must rise from 0 to its number of entries, one step a row"
+            )
         target = torch._convert_indices_from_csr_to_coo(ptr, source, out_int32=source.dtype == torch.int32)[0]
-    if values is not None and values.dim() == 1 and not scalars_are_features:
+    if values is not None and values.dim() == 1:  # only vectors are features
         values = None
     return Edges(source, target, (matrix.size(1), matrix.size(0)), values)
 
@@ -56,7 +62,6 @@ def read_edges(
     sources: int,
     targets: int | None,
     reverse: bool = False,
-    has_edge_dim: bool = False,
 ) -> Edges:
     """Checks all but the indices. Without `targets`, the adjacency gives their number, or else `sources` does."""
     if isinstance(adjacency, Graph):
@@ -66,8 +71,10 @@ def read_edges(
         if reverse:
             raise ValueError('flow="target_to_source" does not apply to a sparse adjacency: pass adj_t.t()')
         if attr is not None:
-            raise ValueError("edge_attr has no defined order beside a sparse adjacency: store it as the values")
-        edges = _read_matrix(adjacency, has_edge_dim)
+            raise ValueError(
+                "edge_attr has no defined order beside a sparse adjacency: store it as the values"
+            )
+        edges = _read_matrix(adjacency)
     elif isinstance(adjacency, Tensor):
         if isinstance(adjacency, EdgeIndex):  # its sort order is a claim that we do not rely on
             if targets is None:
@@ -78,7 +85,9 @@ def read_edges(
         source, target = (second, first) if reverse else (first, second)
         edges = Edges(source, target, (sources, sources if targets is None else targets), attr)
     else:
-        raise TypeError(f"edge_index must be a tensor, a Graph or a SparseTensor, not {type(adjacency).__name__}")
+        raise TypeError(
+            f"edge_index must be a tensor, a Graph or a SparseTensor, not {type(adjacency).__name__}"
+        )
 
     if edges.size[0] != sources or (targets is not None and edges.size[1] != targets):
         raise ValueError(
@@ -109,6 +118,8 @@ def attention_like(adjacency: Adjacency, index: Tensor, attention: Tensor, as_va
     shape = (*size, attention.size(1))
     if matrix.layout == torch.sparse_coo:
         entries = torch.stack([target, source])
-        return torch.sparse_coo_tensor(entries, attention, shape, check_invariants=False).coalesce(), attention
+        return torch.sparse_coo_tensor(
+            entries, attention, shape, check_invariants=False
+        ).coalesce(), attention
     ptr = torch._convert_indices_from_coo_to_csr(target, size[0], out_int32=source.dtype == torch.int32)
     return torch.sparse_csr_tensor(ptr, source, attention, shape, check_invariants=False), attention

@@ -23,7 +23,9 @@ def check_indices(source: Tensor, target: Tensor, size: tuple[int, int]) -> None
         for k, index in enumerate(extremes):
             role, nodes = ("source", "target")[k // 2], size[k // 2]
             if not 0 <= index < nodes:
-                raise IndexError(f"edge_index holds the {role} index {index}, but there are {nodes} {role} nodes")
+                raise IndexError(
+                    f"edge_index holds the {role} index {index}, but there are {nodes} {role} nodes"
+                )
 
 
 def snapshot(source: Tensor, target: Tensor) -> Tensor:

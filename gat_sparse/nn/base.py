@@ -64,7 +64,12 @@ class AttentionConv(MessagePassing):
                 raise ValueError(f"{name} must be at least 1, not {count}")
         check_dropout(dropout)
         routing.check_backend(backend)
-        self.in_channels, self.out_channels, self.heads, self.concat = in_channels, out_channels, heads, concat
+        self.in_channels, self.out_channels, self.heads, self.concat = (
+            in_channels,
+            out_channels,
+            heads,
+            concat,
+        )
         self.dropout, self.edge_dim, self.backend = dropout, edge_dim, backend
 
     def __repr__(self) -> str:
@@ -72,19 +77,19 @@ class AttentionConv(MessagePassing):
 
     # What a layer provides.
 
-    def _ends(self, first: Tensor, second: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Which of a pair of features sends messages, and which receives them."""
-        raise NotImplementedError
-
-    def _fused_inputs(self, first: Tensor, second: Tensor | None, attr: Tensor | None, targets: int) -> tuple[str, Inputs]:
+    def _fused_inputs(
+        self, x_src: Tensor, x_dst: Tensor | None, attr: Tensor | None, targets: int
+    ) -> tuple[str, Inputs]:
         """The edge kind and the inputs of the fused operation."""
         raise NotImplementedError
 
-    def _pass_messages(self, first: Tensor, second: Tensor | None, messages: Messages) -> tuple[Tensor, Tensor]:
+    def _pass_messages(
+        self, x_src: Tensor, x_dst: Tensor | None, messages: Messages
+    ) -> tuple[Tensor, Tensor]:
         """The aggregate, [targets, heads, channels] in the output's dtype, and the attention."""
         raise NotImplementedError
 
-    def _finish(self, out: Tensor, second: Tensor | None, biased: bool) -> Tensor:
+    def _finish(self, out: Tensor, x_dst: Tensor | None, biased: bool) -> Tensor:
         """Adds what does not come through the edges."""
         raise NotImplementedError
 
@@ -131,15 +136,15 @@ class AttentionConv(MessagePassing):
         size: tuple[int | None, int | None] | None,
         return_attention: bool | None,
     ) -> Any:
-        first, second = _check_features(x)
+        x_src, x_dst = _check_features(x)
         check_dropout(self.dropout)
-        edges = self._read_edges(first, second, adjacency, edge_attr, size)
-        attr = self._check_edge_attr(edges, first.device)
+        edges = self._read_edges(x_src, x_dst, adjacency, edge_attr, size)
+        attr = self._check_edge_attr(edges, x_src.device)
         needs_messages = self._needs_messages()
         if attr is not None and self.lin_edge is None:
             needs_messages = "edge_attr is added to the messages without a projection"
-        backend = routing.choose(self.backend, first, needs_messages).backend
-        edges = checked(edges, backend, first.device)
+        backend = routing.choose(self.backend, x_src, needs_messages).backend
+        edges = checked(edges, backend, x_src.device)
         loops = bool(getattr(self, "add_self_loops", False))
         if loops and attr is not None:
             attr = with_loop_features(edges, attr, self.fill_value)
@@ -147,30 +152,36 @@ class AttentionConv(MessagePassing):
         weighs = bool(return_attention) or self._attention_log is not None
         messages = self._list_messages(edges, attr, loops) if weighs or backend == "scatter" else None
 
-        def convolve(first: Tensor, second: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        def convolve(x_src: Tensor, x_dst: Tensor | None) -> tuple[Tensor, Tensor | None]:
             attention: Tensor | None
             if backend == "scatter":
                 assert messages is not None
-                (out, attention), biased = self._pass_messages(first, second, messages), False
+                (out, attention), biased = self._pass_messages(x_src, x_dst, messages), False
                 out = out.flatten(1)
             else:
-                edge_kind, inputs = self._fused_inputs(first, second, attr, edges.size[1])
+                edge_kind, inputs = self._fused_inputs(x_src, x_dst, attr, edges.size[1])
                 settings = self._settings(backend, edge_kind, inputs, loops, weighs)
                 (out, attention), biased = attend(inputs, edges, settings), inputs.bias is not None
                 if attention is not None and messages is not None and messages.position is not None:
                     attention = attention.index_select(0, messages.position)
             if not self.concat and self.heads > 1:
                 out = out.unflatten(1, (self.heads, self.out_channels)).mean(1)
-            return self._finish(out, second, biased), attention.to(out.dtype) if weighs and attention is not None else None
+            return self._finish(out, x_dst, biased), attention.to(
+                out.dtype
+            ) if weighs and attention is not None else None
 
-        if first.dim() == 2:
-            out, attention = convolve(first, second)
+        if x_src.dim() == 2:
+            out, attention = convolve(x_src, x_dst)
         else:
             if return_attention and is_matrix(adjacency):
                 raise ValueError("attention for a batch of features needs edge_index, not a sparse adjacency")
-            firsts = first.unbind()
-            seconds = firsts if second is first else [None] * len(firsts) if second is None else second.unbind()
-            outs, attentions = zip(*[convolve(*pair) for pair in zip(firsts, seconds, strict=True)], strict=True)
+            each_src = x_src.unbind()
+            each_dst = (
+                each_src if x_dst is x_src else [None] * len(each_src) if x_dst is None else x_dst.unbind()
+            )
+            outs, attentions = zip(
+                *[convolve(*pair) for pair in zip(each_src, each_dst, strict=True)], strict=True
+            )
             out, attention = torch.stack(outs), torch.stack(attentions) if weighs else None
 
         if attention is None or messages is None:
@@ -179,27 +190,32 @@ class AttentionConv(MessagePassing):
             self._attention_log.append((messages.index, attention.detach()))
         if not return_attention:
             return out
-        return out, attention_like(adjacency, messages.index, attention, self._returned_attention == "dropped")
+        return out, attention_like(
+            adjacency, messages.index, attention, self._returned_attention == "dropped"
+        )
 
     def _read_edges(
         self,
-        first: Tensor,
-        second: Tensor | None,
+        x_src: Tensor,
+        x_dst: Tensor | None,
         adjacency: Adjacency,
         edge_attr: Tensor | None,
         size: tuple[int | None, int | None] | None,
     ) -> Edges:
-        senders, receivers = self._ends(first, second)
-        targets = None if receivers is None else receivers.size(-2)
+        if x_dst is None and self._score != "additive":
+            raise ValueError("this layer needs features for the targets, but x[1] is None")
+        targets = None if x_dst is None else x_dst.size(-2)
         if size is not None:
-            found = first.size(-2), None if second is None else second.size(-2)
-            if len(size) != 2 or any(None not in pair and pair[0] != pair[1] for pair in zip(size, found, strict=True)):
+            found = x_src.size(-2), targets
+            if len(size) != 2 or any(
+                None not in pair and pair[0] != pair[1] for pair in zip(size, found, strict=True)
+            ):
                 raise ValueError(f"size is {tuple(size)}, but x has {found} nodes")
             if size[1] is not None and size[1] < 0:
                 raise ValueError(f"size must not be negative, but it is {tuple(size)}")
             targets = size[1] if targets is None else targets
         reverse = self.flow == "target_to_source"
-        return read_edges(adjacency, edge_attr, senders.size(-2), targets, reverse, self.lin_edge is not None)
+        return read_edges(adjacency, edge_attr, x_src.size(-2), targets, reverse)
 
     def _check_edge_attr(self, edges: Edges, device: torch.device) -> Tensor | None:
         attr = edges.attr
@@ -257,10 +273,20 @@ class AttentionConv(MessagePassing):
     def _by_head(self, rows: Tensor) -> Tensor:
         return rows.unflatten(-1, (self.heads, self.out_channels))
 
-    def aggregate(self, inputs: Tensor, index: Tensor, ptr: OptTensor = None, dim_size: OptInt = None) -> Tensor:
+    def aggregate(
+        self, inputs: Tensor, index: Tensor, ptr: OptTensor = None, dim_size: OptInt = None
+    ) -> Tensor:
         if dim_size is not None and self._sums():
             return sum_by(inputs, index, dim_size)
         return super().aggregate(inputs, index, ptr, dim_size)
+
+    def _collect(self, args: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A pair is (sources, targets) under either flow, as in the code that PyG generates for its layers."""
+        if self.flow == "target_to_source":
+            kwargs = {
+                name: value[::-1] if isinstance(value, tuple) else value for name, value in kwargs.items()
+            }
+        return super()._collect(args, edge_index, size, kwargs)
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         """Keeps the general `propagate`. A subclass could inherit a generated one that ignores explainers."""
@@ -270,12 +296,18 @@ def _check_features(x: Features) -> tuple[Tensor, Tensor | None]:
     pair = (x, x) if isinstance(x, Tensor) else x
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Tensor)):
         raise TypeError(f"x must be a tensor or a pair of tensors, not {type(x).__name__}")
-    first, second = pair
-    for features in (first,) if second is None or second is first else pair:
+    x_src, x_dst = pair
+    for features in (x_src,) if x_dst is None or x_dst is x_src else pair:
         if not isinstance(features, Tensor) or not features.is_floating_point():
-            raise TypeError(f"x must be floating-point, not {getattr(features, 'dtype', type(features).__name__)}")
+            raise TypeError(
+                f"x must be floating-point, not {getattr(features, 'dtype', type(features).__name__)}"
+            )
         if features.dim() != 2 and (features.dim() != 3 or features.size(0) == 0):
-            raise ValueError(f"x must have shape [nodes, features] or [batch > 0, nodes, features], not {list(features.shape)}")
-    if second is not None and second is not first and second.shape[:-2] != first.shape[:-2]:
-        raise ValueError(f"the two parts of x have different batches: {list(first.shape)} and {list(second.shape)}")
-    return first, second
+            raise ValueError(
+                f"x must have shape [nodes, features] or [batch > 0, nodes, features], not {list(features.shape)}"
+            )
+    if x_dst is not None and x_dst is not x_src and x_dst.shape[:-2] != x_src.shape[:-2]:
+        raise ValueError(
+            f"the two parts of x have different batches: {list(x_src.shape)} and {list(x_dst.shape)}"
+        )
+    return x_src, x_dst

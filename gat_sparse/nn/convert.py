@@ -46,5 +46,7 @@ def convert(model: Model, backend: str = "auto") -> Model:
         elif isinstance(module, tuple(_REPLACEMENTS)):
             skipped.append(f"{name or 'the model'} ({type(module).__name__})")
     if skipped:
-        warnings.warn(f"convert left these subclasses of PyG's layers alone: {', '.join(skipped)}", stacklevel=2)
+        warnings.warn(
+            f"convert left these subclasses of PyG's layers alone: {', '.join(skipped)}", stacklevel=2
+        )
     return model

@@ -47,16 +47,30 @@ def graph_attention(
         raise ValueError(f"target_scores must have shape [targets, {heads}], not {list(target_scores.shape)}")
     check_dropout(dropout)
     backend = routing.choose(backend, values).backend
-    edges = checked(read_edges(edge_index, edge_logits, sources, target_scores.size(0)), backend, values.device)
+    edges = checked(
+        read_edges(edge_index, edge_logits, sources, target_scores.size(0)), backend, values.device
+    )
     if edge_logits is not None:
         count = edges.source.size(0)
         if edge_logits.shape != (count,) and edge_logits.shape != (count, heads):
-            raise ValueError(f"edge_logits must have shape {[count]} or {[count, heads]}, not {list(edge_logits.shape)}")
+            raise ValueError(
+                f"edge_logits must have shape {[count]} or {[count, heads]}, not {list(edge_logits.shape)}"
+            )
         edge_logits = edge_logits if edge_logits.dim() == 2 else edge_logits[:, None].expand(count, heads)
         edge_logits = F.pad(edge_logits, (0, 0, 0, min(edges.size))) if add_self_loops else edge_logits
     edge_kind = "none" if edge_logits is None else "logit"
     settings = Settings(
-        backend, "additive", edge_kind, heads, float(negative_slope), float(dropout), add_self_loops, "none", values.dtype
+        backend,
+        "additive",
+        edge_kind,
+        heads,
+        float(negative_slope),
+        float(dropout),
+        add_self_loops,
+        "none",
+        values.dtype,
     )
-    out, _ = attend(Inputs(values.flatten(1), source_scores, target_scores, edge=edge_logits), edges, settings)
+    out, _ = attend(
+        Inputs(values.flatten(1), source_scores, target_scores, edge=edge_logits), edges, settings
+    )
     return out.unflatten(1, (heads, channels))

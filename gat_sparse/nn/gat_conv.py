@@ -97,29 +97,34 @@ class GATConv(LoopedConv):
         shared = self.lin
         return (self.lin_src, self.lin_dst) if shared is None else (shared, shared)
 
-    def _fused_inputs(self, first: Tensor, second: Tensor | None, attr: Tensor | None, targets: int) -> tuple[str, Inputs]:
-        senders, receivers = self._orient(first, second)
-        lin, lin_target = self._orient(*self._linears())
-        att, att_target = self._orient(self.att_src, self.att_dst)
-        value, query = project(lin, senders), None
-        if receivers is None:
+    def _fused_inputs(
+        self, x_src: Tensor, x_dst: Tensor | None, attr: Tensor | None, targets: int
+    ) -> tuple[str, Inputs]:
+        (lin, lin_target), att_target = self._linears(), self.att_dst
+        value, query = project(lin, x_src), None
+        if x_dst is None:
             query, att_target = value.new_zeros(targets, self.heads), None
-        elif receivers is not senders or lin_target is not lin:
-            query, att_target = project_to_scores(lin_target, receivers, att_target, "x"), None
+        elif x_dst is not x_src or lin_target is not lin:
+            query, att_target = project_to_scores(lin_target, x_dst, att_target, "x"), None
         edge = None if attr is None else project_to_scores(self.lin_edge, attr, self.att_edge, "edge_attr")
-        inputs = Inputs(value, None, query, att, att_target, edge, None, self._fused_bias())
+        inputs = Inputs(value, None, query, self.att_src, att_target, edge, None, self._fused_bias())
         return "none" if edge is None else "score", inputs
 
-    def _pass_messages(self, first: Tensor, second: Tensor | None, messages: Messages) -> tuple[Tensor, Tensor]:
-        lin_first, lin_second = self._linears()
-        rows = self._by_head(project(lin_first, first))
-        other_rows: Tensor | None = rows
-        if second is not first or lin_second is not lin_first:
-            other_rows = None if second is None else self._by_head(project(lin_second, second))
-        scores = node_scores(rows, self.att_src), None if other_rows is None else node_scores(other_rows, self.att_dst)
-        if other_rows is None:  # `edge_updater` takes the number of targets from their scores
+    def _pass_messages(
+        self, x_src: Tensor, x_dst: Tensor | None, messages: Messages
+    ) -> tuple[Tensor, Tensor]:
+        lin, lin_target = self._linears()
+        rows = self._by_head(project(lin, x_src))
+        target_rows: Tensor | None = rows
+        if x_dst is not x_src or lin_target is not lin:
+            target_rows = None if x_dst is None else self._by_head(project(lin_target, x_dst))
+        scores = (
+            node_scores(rows, self.att_src),
+            None if target_rows is None else node_scores(target_rows, self.att_dst),
+        )
+        if target_rows is None:  # `edge_updater` takes the number of targets from their scores
             scores = scores[0], scores[0].new_zeros(messages.size[1], self.heads)
-        return self._weigh_and_sum((rows, other_rows), messages, self.att_src, alpha=scores)
+        return self._weigh_and_sum((rows, target_rows), messages, self.att_src, alpha=scores)
 
     def edge_update(
         self,

@@ -69,18 +69,22 @@ class GATv2Conv(LoopedConv):
         """As `GATConv.forward`, but targets must have features."""
         return self._run(x, edge_index, edge_attr, None, return_attention_weights)
 
-    def _project(self, first: Tensor, second: Tensor | None) -> tuple[Tensor, Tensor]:
-        assert second is not None
-        left = project(self.lin_l, first)
-        return left, left if self.share_weights and second is first else project(self.lin_r, second)
+    def _project(self, x_src: Tensor, x_dst: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert x_dst is not None
+        left = project(self.lin_l, x_src)
+        return left, left if self.share_weights and x_dst is x_src else project(self.lin_r, x_dst)
 
-    def _fused_inputs(self, first: Tensor, second: Tensor | None, attr: Tensor | None, targets: int) -> tuple[str, Inputs]:
-        value, query = self._orient(*self._project(first, second))
+    def _fused_inputs(
+        self, x_src: Tensor, x_dst: Tensor | None, attr: Tensor | None, targets: int
+    ) -> tuple[str, Inputs]:
+        value, query = self._project(x_src, x_dst)
         edge_kind, edge, edge_weight = edge_rows(self.lin_edge, attr)
         return edge_kind, Inputs(value, None, query, self.att, None, edge, edge_weight, self._fused_bias())
 
-    def _pass_messages(self, first: Tensor, second: Tensor | None, messages: Messages) -> tuple[Tensor, Tensor]:
-        left, right = map(self._by_head, self._project(first, second))
+    def _pass_messages(
+        self, x_src: Tensor, x_dst: Tensor | None, messages: Messages
+    ) -> tuple[Tensor, Tensor]:
+        left, right = map(self._by_head, self._project(x_src, x_dst))
         return self._weigh_and_sum((left, right), messages, self.att, x=(widen(left), widen(right)))
 
     def edge_update(

@@ -48,24 +48,13 @@ class LoopedConv(AttentionConv):
             glorot(att)
         zeros(self.bias)
 
-    def _orient(self, first: Any, second: Any) -> tuple[Any, Any]:
-        """As in PyG, the first of a pair always belongs to the first row of `edge_index`."""
-        return (first, second) if self.flow == "source_to_target" else (second, first)
-
-    def _ends(self, first: Tensor, second: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if second is None and (self._score == "gatv2" or self.flow == "target_to_source"):
-            raise ValueError("this layer needs both parts of x, but the second is None")
-        return self._orient(first, second)
-
     def _fused_bias(self) -> Tensor | None:
         """The bias, if the kernels can add it: that is, if heads are not averaged afterwards."""
         return self.bias if self.concat or self.heads == 1 else None
 
-    def _finish(self, out: Tensor, second: Tensor | None, biased: bool) -> Tensor:
-        if self.res is not None and second is not None:
-            if second.size(0) != out.size(0):
-                raise ValueError(f"residual adds the {second.size(0)} nodes of x[1] to {out.size(0)} targets")
-            out = out + project(self.res, second)
+    def _finish(self, out: Tensor, x_dst: Tensor | None, biased: bool) -> Tensor:
+        if self.res is not None and x_dst is not None:
+            out = out + project(self.res, x_dst)
         return out if biased or self.bias is None else out + self.bias
 
     def _weigh_and_sum(
@@ -75,7 +64,11 @@ class LoopedConv(AttentionConv):
         if attr is not None and position is not None:
             attr = attr.index_select(0, position)
         alpha = weights = self.edge_updater(index, size=size, edge_attr=attr, **to_edge_update)
-        if position is not None and (self.explain or self._message_forward_hooks) and not self._customisation():
+        if (
+            position is not None
+            and (self.explain or self._message_forward_hooks)
+            and not self._customisation()
+        ):
             index, weights, position = _in_input_order(messages, alpha)
         x = tuple(None if part is None else widen(part) for part in rows)
         out = self.propagate(index, size=size, x=x, alpha=weights, position=position)
@@ -105,4 +98,8 @@ def _in_input_order(messages: Messages, alpha: Tensor) -> tuple[Tensor, Tensor, 
     added = (given_loops == 0).nonzero().squeeze(1)
     number = torch.cat([number, alpha.size(0) - loops + added])
     position = torch.cat([torch.arange(given, device=added.device), given + added])
-    return messages.index[:, number], alpha[number] / F.pad(copies, (0, added.size(0)), value=1)[:, None], position
+    return (
+        messages.index[:, number],
+        alpha[number] / F.pad(copies, (0, added.size(0)), value=1)[:, None],
+        position,
+    )

@@ -9,7 +9,9 @@ from gat_sparse.nn.convert import adopt
 class GAT(models.GAT):
     """`torch_geometric.nn.models.GAT` on our layers. It takes the same arguments, `v2` included, and `backend`."""
 
-    def init_conv(self, in_channels: Channels, out_channels: int, backend: str = "auto", **kwargs: Any) -> MessagePassing:
+    def init_conv(
+        self, in_channels: Channels, out_channels: int, backend: str = "auto", **kwargs: Any
+    ) -> MessagePassing:
         layer = super().init_conv(in_channels, out_channels, **kwargs)
         adopt(layer, backend)
         return layer

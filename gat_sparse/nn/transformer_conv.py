@@ -51,7 +51,9 @@ class TransformerConv(AttentionConv):
         senders, receivers = (in_channels, in_channels) if isinstance(in_channels, int) else in_channels
         width = heads * out_channels
         out_width = width if concat else out_channels
-        self.lin_key, self.lin_query, self.lin_value = (Linear(n, width, bias) for n in (senders, receivers, senders))
+        self.lin_key, self.lin_query, self.lin_value = (
+            Linear(n, width, bias) for n in (senders, receivers, senders)
+        )
         self.lin_edge = None if edge_dim is None else Linear(edge_dim, width, False)
         self.lin_skip = Linear(receivers, out_width, bias)
         self.lin_beta = Linear(3 * out_width, 1, False) if self.beta else None
@@ -59,7 +61,14 @@ class TransformerConv(AttentionConv):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        for linear in (self.lin_key, self.lin_query, self.lin_value, self.lin_edge, self.lin_skip, self.lin_beta):
+        for linear in (
+            self.lin_key,
+            self.lin_query,
+            self.lin_value,
+            self.lin_edge,
+            self.lin_skip,
+            self.lin_beta,
+        ):
             if linear is not None:
                 linear.reset_parameters()
 
@@ -73,28 +82,35 @@ class TransformerConv(AttentionConv):
         """As `GATConv.forward`, but targets must have features, and attention is returned before dropout."""
         return self._run(x, edge_index, edge_attr, None, return_attention_weights)
 
-    def _ends(self, first: Tensor, second: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if second is None:
-            raise ValueError("this layer needs both parts of x, but the second is None")
-        return first, second
-
-    def _project(self, first: Tensor, second: Tensor | None, attr: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        assert second is not None
+    def _project(
+        self, x_src: Tensor, x_dst: Tensor | None, attr: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        assert x_dst is not None
         if attr is None and self.lin_edge is not None:
             raise ValueError("a TransformerConv made with edge_dim needs edge_attr")
-        return project(self.lin_query, second), project(self.lin_key, first), project(self.lin_value, first)
+        return project(self.lin_query, x_dst), project(self.lin_key, x_src), project(self.lin_value, x_src)
 
-    def _fused_inputs(self, first: Tensor, second: Tensor | None, attr: Tensor | None, targets: int) -> tuple[str, Inputs]:
-        query, key, value = self._project(first, second, attr)
+    def _fused_inputs(
+        self, x_src: Tensor, x_dst: Tensor | None, attr: Tensor | None, targets: int
+    ) -> tuple[str, Inputs]:
+        query, key, value = self._project(x_src, x_dst, attr)
         edge_kind, edge, edge_weight = edge_rows(self.lin_edge, attr)
         return edge_kind, Inputs(value, key, query, edge=edge, edge_weight=edge_weight)
 
-    def _pass_messages(self, first: Tensor, second: Tensor | None, messages: Messages) -> tuple[Tensor, Tensor]:
-        rows = self._project(first, second, messages.attr)
+    def _pass_messages(
+        self, x_src: Tensor, x_dst: Tensor | None, messages: Messages
+    ) -> tuple[Tensor, Tensor]:
+        rows = self._project(x_src, x_dst, messages.attr)
         query, key, value = (self._by_head(widen(part)) for part in rows)
         made: list[Tensor] = []
         out = self.propagate(
-            messages.index, messages.size, query=query, key=key, value=value, edge_attr=messages.attr, attention=made
+            messages.index,
+            messages.size,
+            query=query,
+            key=key,
+            value=value,
+            edge_attr=messages.attr,
+            attention=made,
         )
         # An overriding `message` that is written for PyG leaves its weights in `_alpha`.
         alpha, self._alpha = made[0] if made else self._alpha, None
@@ -111,19 +127,23 @@ class TransformerConv(AttentionConv):
         size_i: int,
         attention: Any = None,
     ) -> Tensor:
-        edge = None if self.lin_edge is None else self._by_head(project(self.lin_edge, edge_attr, "edge_attr"))
+        edge = (
+            None if self.lin_edge is None else self._by_head(project(self.lin_edge, edge_attr, "edge_attr"))
+        )
         alpha = softmax_by(dot_logits(key_j, query_i, edge), index, size_i)
         if attention is not None:  # unlike `_alpha`, safe when several threads share the layer
             attention.append(alpha)
         if attention is None or self._message_forward_hooks:
             self._alpha = alpha
         edge = edge_attr if edge is None else edge
-        return F.dropout(alpha, self.dropout, self.training)[..., None] * (value_j if edge is None else value_j + edge)
+        return F.dropout(alpha, self.dropout, self.training)[..., None] * (
+            value_j if edge is None else value_j + edge
+        )
 
-    def _finish(self, out: Tensor, second: Tensor | None, biased: bool) -> Tensor:
-        if not self.root_weight or second is None:
+    def _finish(self, out: Tensor, x_dst: Tensor | None, biased: bool) -> Tensor:
+        if not self.root_weight or x_dst is None:
             return out
-        root = project(self.lin_skip, second)
+        root = project(self.lin_skip, x_dst)
         if self.lin_beta is None:
             return out + root
         gate = self.lin_beta(torch.cat([out, root, out - root], -1)).sigmoid()

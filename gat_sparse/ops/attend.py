@@ -51,16 +51,29 @@ def _check_shapes(inputs: Inputs, edges: Edges, settings: Settings) -> None:
     slots = edges.source.size(0) + (min(sources, targets) if settings.loops else 0)
     edge_dim = per_node if inputs.edge_weight is None else inputs.edge_weight.size(0)
     att = 1, heads, width // heads
-    shapes = (sources, width), (sources, per_node), (targets, per_node), att, att, (slots, edge_dim), (edge_dim, width), (width,)
+    shapes = (
+        (sources, width),
+        (sources, per_node),
+        (targets, per_node),
+        att,
+        att,
+        (slots, edge_dim),
+        (edge_dim, width),
+        (width,),
+    )
     device = edges.source.device
     for name, tensor, shape in zip(Inputs._fields, inputs, shapes, strict=True):
         if tensor is not None:
             if tensor.shape != shape:
                 raise ValueError(f"the attention's {name} has shape {list(tensor.shape)}, not {list(shape)}")
             if tensor.device != device:
-                raise ValueError(f"the attention's {name} is on {tensor.device}, but edge_index is on {device}")
+                raise ValueError(
+                    f"the attention's {name} is on {tensor.device}, but edge_index is on {device}"
+                )
             if not tensor.is_floating_point() or tensor.layout != torch.strided:
-                raise TypeError(f"the attention's {name} must be dense and floating-point, not {tensor.dtype}")
+                raise TypeError(
+                    f"the attention's {name} must be dense and floating-point, not {tensor.dtype}"
+                )
 
 
 def attend(inputs: Inputs, edges: Edges, settings: Settings) -> tuple[Tensor, Tensor | None]:
@@ -75,12 +88,16 @@ def attend(inputs: Inputs, edges: Edges, settings: Settings) -> tuple[Tensor, Te
     dtype = settings.dtype
     if settings.backend == "numba":  # its kernels have one precision
         wide = sum_dtype(inputs.value.dtype)
-        inputs = Inputs._make([tensor if tensor is None or tensor.dtype == wide else tensor.to(wide) for tensor in inputs])
+        inputs = Inputs._make(
+            [tensor if tensor is None or tensor.dtype == wide else tensor.to(wide) for tensor in inputs]
+        )
         settings = settings if dtype == wide else settings._replace(dtype=wide)
     seed = None
     if settings.dropout > 0:
         seed = torch.randint(2**63 - 1, (1,), device=inputs.value.device)
-    training = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+    training = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in inputs
+    )
 
     if _is_observed() or edges.topology is None:
         arguments = *inputs, seed, *settings, edges.source, edges.target, *edges.size, training

@@ -112,7 +112,9 @@ def _attend_backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     like = value, inputs.key, inputs.query, inputs.edge if edge_needs_grad else None
     rows = EDGE_WEIGHT_SUM + (0 if inputs.edge_weight is None else inputs.edge_weight.size(0))
     sums = value.new_empty((rows, value.size(1)), dtype=sum_dtype(value.dtype))
-    return *_fill(value, [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in like]), sums
+    return *_fill(
+        value, [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in like]
+    ), sums
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

@@ -50,7 +50,9 @@ class Gradients(NamedTuple):
 
 def _spec(inputs: Inputs, settings: Settings) -> Spec:
     edge_dim = 0 if inputs.edge_weight is None else inputs.edge_weight.size(0)
-    return Spec(settings.score, settings.edge_kind, settings.heads, inputs.value.size(1) // settings.heads, edge_dim)
+    return Spec(
+        settings.score, settings.edge_kind, settings.heads, inputs.value.size(1) // settings.heads, edge_dim
+    )
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:
@@ -58,7 +60,12 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
 
 
 def allocate_outputs(
-    inputs: Inputs, settings: Settings, edges: int, size: tuple[int, int], training: bool, empty: interface.Empty
+    inputs: Inputs,
+    settings: Settings,
+    edges: int,
+    size: tuple[int, int],
+    training: bool,
+    empty: interface.Empty,
 ) -> Outputs:
     value, heads, (sources, targets) = inputs.value, settings.heads, size
     rows, wide = (targets, value.size(1)), sum_dtype(value.dtype)
@@ -79,15 +86,24 @@ def _given(inputs: Inputs, outputs: Sequence[Tensor | None]) -> list[Tensor]:
     """The first fields of `Buffers`."""
     value, key, query, *rest = map(_dense, inputs)
     derived_key, derived_query = outputs[-2:]
-    return [value, key if derived_key is None else derived_key, query if derived_query is None else derived_query, *rest]
+    return [
+        value,
+        key if derived_key is None else derived_key,
+        query if derived_query is None else derived_query,
+        *rest,
+    ]
 
 
-def forward(inputs: Inputs, seed: Tensor | None, topology: Topology, settings: Settings, training: bool) -> Outputs:
+def forward(
+    inputs: Inputs, seed: Tensor | None, topology: Topology, settings: Settings, training: bool
+) -> Outputs:
     backend = backends.load(settings.backend)
     by_target = topology.grouping(settings.backend, False, settings.loops)
     if training:  # sorting needs scratch memory, and less is in use now than during the backward pass
         topology.grouping(settings.backend, True, settings.loops)
-    outputs = allocate_outputs(inputs, settings, topology.source.size(0), topology.size, training, backend.empty)
+    outputs = allocate_outputs(
+        inputs, settings, topology.source.size(0), topology.size, training, backend.empty
+    )
     buffers = Buffers(*_given(inputs, outputs), seed, *outputs[:5])
     call = Call(_spec(inputs, settings), buffers, settings.slope, settings.dropout)
     if outputs.derived_key is not None:
@@ -140,7 +156,9 @@ def backward(
     sums = value.new_zeros((parts, interface.EDGE_WEIGHT_SUM + spec.edge_dim, value.size(1)), dtype=wide)
 
     forward_buffers = (*_given(inputs, saved), seed, None, None, out, tilt, stats)
-    buffers = Buffers(*forward_buffers, _dense(grad), pull, pull_total, summary, d_value, d_key, d_query, d_edge, sums)
+    buffers = Buffers(
+        *forward_buffers, _dense(grad), pull, pull_total, summary, d_value, d_key, d_query, d_edge, sums
+    )
     call = Call(spec, buffers, settings.slope, settings.dropout)
     backend.summarise(call, targets)
     if tilt is None:

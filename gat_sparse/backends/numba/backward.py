@@ -149,7 +149,10 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                     d_value += d_message
                     if not additive:
                         d_logit = spread(d_logits + edge * heads, tile)
-                        query, key = load_tile(c.query + target * width, tile), key_tile(c, source, slot, tile)
+                        query, key = (
+                            load_tile(c.query + target * width, tile),
+                            key_tile(c, source, slot, tile),
+                        )
                         if gatv2:
                             inner = query + key
                             d_att += d_logit * leaky_relu(inner, c.slope)
@@ -166,7 +169,11 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                         add_tile(sums + ATT_SUM * width, tile, d_att)
                     store_tile(state, tile, d_value + load_tile(state, tile) if block > start else d_value)
                 if has_own_rows:
-                    store_tile(state + width, tile, d_own + load_tile(state + width, tile) if block > start else d_own)
+                    store_tile(
+                        state + width,
+                        tile,
+                        d_own + load_tile(state + width, tile) if block > start else d_own,
+                    )
         if additive:
             store(state + width, d_score)
 

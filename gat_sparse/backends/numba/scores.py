@@ -123,7 +123,10 @@ class Scoring:
                         slot = start + edge
                         prefetch_tile(others + c.entries[2 * (slot + AHEAD)] * width, tile)
                         source, target = ends(c, row, slot)
-                        query, key = load_tile(c.query + target * width, tile), key_tile(c, source, slot, tile)
+                        query, key = (
+                            load_tile(c.query + target * width, tile),
+                            key_tile(c, source, slot, tile),
+                        )
                         if gatv2:
                             terms = load_tile(c.att, tile) * leaky_relu(query + key, c.slope)
                         else:
@@ -135,7 +138,9 @@ class Scoring:
             return full(lane_numbers(wide), count * heads, wide) > lane_numbers(wide)
 
         @inline
-        def score(c: Value, row: int, slot: int, count: int, query: Value, logits: Value) -> tuple[Value, Value]:
+        def score(
+            c: Value, row: int, slot: int, count: int, query: Value, logits: Value
+        ) -> tuple[Value, Value]:
             """The logits of the edges from `slot`, -inf beyond `count`, and the LeakyReLU's input."""
             if additive:
                 inner = of_sources(c, c.key, heads, row, slot)
@@ -160,7 +165,7 @@ class Scoring:
             if not given(c.seed):
                 return weight
             position = every(load(c.entries + (2 * slot + 1), step_words), 2)
-            stream = cycle(lane_numbers(heads), step) * HEAD_STRIDE + (c.seed[0] >> 32)
+            stream = cycle(lane_numbers(heads), step) * HEAD_STRIDE + (c.seed[0] ^ (c.seed[0] >> 32))
             draw = _mix(stretch(_mix(position ^ c.seed[0]), heads) + stream) >> (32 - DRAW_BITS)
             return weight * where(draw >= c.threshold, full(weight, c.kept_scale, wide), 0)
 

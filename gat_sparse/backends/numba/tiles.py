@@ -11,7 +11,19 @@ from numba.core import types
 
 from gat_sparse.backends.numba import vectors
 from gat_sparse.backends.numba.jit import inline
-from gat_sparse.backends.numba.vectors import I32, I64, Value, Vector, fold_sum, load, primitive, store, stretch, sum_lanes, sum_runs
+from gat_sparse.backends.numba.vectors import (
+    I32,
+    I64,
+    Value,
+    Vector,
+    fold_sum,
+    load,
+    primitive,
+    store,
+    stretch,
+    sum_lanes,
+    sum_runs,
+)
 
 TILE_BYTES = 256
 
@@ -46,7 +58,9 @@ class Tiling:
                 zeros, parts = ir.Constant(ir.VectorType(element, width), None), []
                 for head in range(tile_heads):
                     operands = [builder.gep(start, [I64(head * channels)]), I32(4), mask, zeros]
-                    parts.append(vectors.call_llvm(builder, f"llvm.masked.load.{suffix}", zeros.type, operands))
+                    parts.append(
+                        vectors.call_llvm(builder, f"llvm.masked.load.{suffix}", zeros.type, operands)
+                    )
                 return vectors.concatenate(builder, parts)
 
             return Vector(row.dtype, lanes)(row, types.int64), emit

@@ -13,7 +13,17 @@ from gat_sparse.backends.triton.launch import ceil_div, launch
 from gat_sparse.backends.triton.pieces import PARTIAL_HEADS, PARTIAL_ROWS
 from gat_sparse.backends.triton.plan import Plan
 
-__all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "score_nodes", "summarise", "survey", "weigh"]
+__all__ = [
+    "aggregate",
+    "backpropagate",
+    "empty",
+    "group",
+    "parts",
+    "score_nodes",
+    "summarise",
+    "survey",
+    "weigh",
+]
 
 
 def _plan(spec: Spec, value: Tensor) -> Plan:
@@ -74,7 +84,9 @@ def backpropagate(call: Call, grouping: Grouping, by_source: bool) -> None:
         # Every head adds to an edge's features, and groups of heads run in different programs.
         groups = _plan(call.spec, call.buffers.value).head_groups
         slabs = d_edge.new_zeros((groups, *d_edge.shape), dtype=torch.float32)
-        _walk(backward.backpropagate, call._replace(buffers=call.buffers._replace(d_edge=slabs)), grouping, True)
+        _walk(
+            backward.backpropagate, call._replace(buffers=call.buffers._replace(d_edge=slabs)), grouping, True
+        )
         d_edge.copy_(slabs.sum(0))
     else:
         _walk(backward.backpropagate, call, grouping, by_source)

@@ -19,7 +19,7 @@ from gat_sparse.backends.triton.pieces import (
     tail_chunks,
 )
 from gat_sparse.backends.triton.scores import (
-    drop,
+    dropout_factor,
     leaky_relu,
     load_att,
     load_feature,
@@ -34,7 +34,6 @@ from gat_sparse.backends.triton.tiles import (
     load_parameter,
     load_rows,
     over_channels,
-    over_edges,
     row_lanes,
     store_heads,
     store_rows,
@@ -54,11 +53,10 @@ EDGE_WEIGHT_SUM = tl.constexpr(interface.EDGE_WEIGHT_SUM)
 @triton.jit
 def _add_to_sums(sums: Tile, field: Tile, values: Tile, plan: tl.constexpr) -> None:
     fields: tl.constexpr = EDGE_WEIGHT_SUM + plan.edge_dim
-    field = field + tl.full((1, 1, 1, 1), 0, tl.int64)
-    index = tl.program_id(0).to(tl.int64) * fields + field
-    total = load_rows(sums, index, field < fields, plan) + tl.sum(values, 1, keep_dims=True)
+    index = tl.program_id(0) * tl.full((1, 1, 1), fields, tl.int64) + field
+    total = load_rows(sums, index, index >= 0, plan) + tl.sum(values, 1, keep_dims=True)
     tl.debug_barrier()  # several threads may read an element that one of them writes
-    store_rows(sums, index, field < fields, total, plan)
+    store_rows(sums, index, index >= 0, total, plan)
 
 
 @triton.jit(do_not_specialize=["targets"])
@@ -107,15 +105,14 @@ def _unproject_edges(
     buffers: Tile, d_rows: Tile, d_weight: Tile, position: Tile, live: Tile, slots: Tile, plan: tl.constexpr
 ) -> Tile:
     """Backward through the edge projection. `d_edge` has one slab for each group of heads."""
-    features = tl.arange(0, plan.edge_dim_padded)[:, None, None, None]
-    for feature in tl.static_range(plan.edge_dim):
-        share = over_edges(d_rows * load_feature(buffers, position, live, feature, plan))
-        d_weight = tl.where(features == feature, d_weight + share, d_weight)
+    updated = ()
+    for feature in tl.static_range(len(d_weight)):
+        updated += (d_weight[feature] + d_rows * load_feature(buffers, position, live, feature, plan),)
         if buffers.d_edge is not None:
             d_feature = over_channels(d_rows * load_parameter(buffers.edge_weight, feature, plan))
             index = (tl.program_id(1).to(tl.int64) * slots + position) * plan.edge_dim + feature
-            tl.store(buffers.d_edge + index, tl.sum(d_feature, 2, keep_dims=True), live)
-    return d_weight
+            tl.store(buffers.d_edge + index, tl.sum(d_feature, 0, keep_dims=True), live)
+    return updated
 
 
 @triton.jit(do_not_specialize=["rows", "slots", "threshold"])
@@ -137,7 +134,9 @@ def backpropagate(
     att = load_att(buffers, plan)
     heads = partial_heads(partial, slots, plan)
     d_att, d_att_target = zero_rows(plan), zero_rows(plan)
-    d_weight = tl.full((plan.edge_dim_padded, 1, 1, 1), 0, tl.float32) + zero_rows(plan)
+    d_weight = ()
+    for _feature in tl.static_range(tl.constexpr(plan.edge_dim)):
+        d_weight += (zero_rows(plan),)
     if tails:
         pieces = count_chunks(slots, plan)
     else:
@@ -158,45 +157,51 @@ def backpropagate(
 
         step, steps = 0, tl.max(length)
         while step < steps:
-            other, position, live = load_entries(entries, start, length, step, plan)
+            edges = load_entries(entries, start, length, step, plan)
             if by_source:
-                key, value = own
-                query, grad, top, inverse, delta = _load_target(buffers, other, live, plan)
+                others = [_load_target(buffers, edge[0], edge[2], plan) for edge in edges]
             else:
-                key, value = load_source(buffers, other, live, plan)
-                query, grad, top, inverse, delta = own
-            logit, inner, message = score(buffers, query, key, value, att, position, live, slope, plan)
-            weight = recompute_weight(logit, top, inverse)
-            kept = drop(buffers, weight, position, threshold, kept_scale, plan)
-            d_logit = kept * over_channels(grad * message) - weight * delta
-            if buffers.pull is not None:
-                d_logit += load_heads(buffers.pull, position, live, plan)
-            d_logit = tl.where(live, d_logit, 0.0)
-            d_query, d_key = score_gradient(d_logit, inner, query, att, slope, plan)
-
-            if by_source:
-                d_message = kept * grad
-                if plan.score == "gatv2":
-                    d_value += over_edges(d_message + d_key)
-                    d_att += over_edges(d_logit * leaky_relu(inner, slope))
+                others = [load_source(buffers, edge[0], edge[2], plan) for edge in edges]
+            for k in tl.static_range(len(edges)):
+                _other, position, live = edges[k]
+                if by_source:
+                    key, value = own
+                    query, grad, top, inverse, delta = others[k]
                 else:
-                    d_value += over_edges(d_message)
-                    d_own += over_edges(d_key)
-                d_edge = d_key
-                if plan.score == "dot":
-                    d_edge = d_key + d_message
-                if plan.edge == "features":
-                    d_weight = _unproject_edges(buffers, d_edge, d_weight, position, live, slots, plan)
-                elif buffers.d_edge is not None:
-                    if plan.edge == "rows":
-                        store_rows(buffers.d_edge, position, live, d_edge, plan)
-                    elif plan.edge == "score":
-                        store_heads(buffers.d_edge, position, live, d_edge, plan)
+                    key, value = others[k]
+                    query, grad, top, inverse, delta = own
+                logit, inner, message = score(buffers, query, key, value, att, position, live, slope, plan)
+                weight = recompute_weight(logit, top, inverse)
+                kept = weight * dropout_factor(buffers, position, threshold, kept_scale, plan)
+                d_logit = kept * over_channels(grad * message) - weight * delta
+                if buffers.pull is not None:
+                    d_logit += load_heads(buffers.pull, position, live, plan)
+                d_logit = tl.where(live, d_logit, 0.0)
+                d_query, d_key = score_gradient(d_logit, inner, query, att, slope, plan)
+
+                if by_source:
+                    d_message = kept * grad
+                    if plan.score == "gatv2":
+                        d_value += d_message + d_key
+                        d_att += d_logit * leaky_relu(inner, slope)
                     else:
-                        store_heads(buffers.d_edge, position, live, d_logit, plan)
-            else:
-                d_own += over_edges(d_query)
-            step += plan.tile_edges
+                        d_value += d_message
+                        d_own += d_key
+                    d_edge = d_key
+                    if plan.score == "dot":
+                        d_edge = d_key + d_message
+                    if plan.edge == "features":
+                        d_weight = _unproject_edges(buffers, d_edge, d_weight, position, live, slots, plan)
+                    elif buffers.d_edge is not None:
+                        if plan.edge == "rows":
+                            store_rows(buffers.d_edge, position, live, d_edge, plan)
+                        elif plan.edge == "score":
+                            store_heads(buffers.d_edge, position, live, d_edge, plan)
+                        else:
+                            store_heads(buffers.d_edge, position, live, d_logit, plan)
+                else:
+                    d_own += d_query
+            step += plan.unroll
 
         if tails:
             chunk = start // plan.chunk
@@ -209,14 +214,16 @@ def backpropagate(
         else:
             step, steps = 0, tl.max(tail_pieces)
             while step < steps:
-                chunk, present = tail_chunks(start, tail_pieces, step, plan)
-                if by_source:
-                    d_value += over_edges(load_rows(partial, chunk * PARTIAL_ROWS, present, plan))
-                if additive:
-                    d_own += over_edges(load_heads(heads, chunk * PARTIAL_HEADS, present, plan))
-                else:
-                    d_own += over_edges(load_rows(partial, chunk * PARTIAL_ROWS + 1, present, plan))
-                step += plan.tile_edges
+                chunks = tail_chunks(start, tail_pieces, step, plan)
+                for k in tl.static_range(len(chunks)):
+                    chunk, present = chunks[k]
+                    if by_source:
+                        d_value += load_rows(partial, chunk * PARTIAL_ROWS, present, plan)
+                    if additive:
+                        d_own += load_heads(heads, chunk * PARTIAL_HEADS, present, plan)
+                    else:
+                        d_own += load_rows(partial, chunk * PARTIAL_ROWS + 1, present, plan)
+                step += plan.unroll
 
             if by_source:
                 if additive and buffers.att is not None:
@@ -242,6 +249,5 @@ def backpropagate(
             _add_to_sums(buffers.sums, ATT_SUM, d_att, plan)
         if buffers.att_target is not None:
             _add_to_sums(buffers.sums, ATT_TARGET_SUM, d_att_target, plan)
-        if plan.edge == "features":
-            features = tl.arange(0, plan.edge_dim_padded)[:, None, None, None]
-            _add_to_sums(buffers.sums, EDGE_WEIGHT_SUM + features, d_weight, plan)
+        for feature in tl.static_range(len(d_weight)):
+            _add_to_sums(buffers.sums, EDGE_WEIGHT_SUM + feature, d_weight[feature], plan)

@@ -13,7 +13,7 @@ from gat_sparse.backends.triton.pieces import (
     tail_chunks,
 )
 from gat_sparse.backends.triton.scores import (
-    drop,
+    dropout_factor,
     load_att,
     load_query,
     load_source,
@@ -26,7 +26,6 @@ from gat_sparse.backends.triton.tiles import (
     load_parameter,
     load_rows,
     over_channels,
-    over_edges,
     row_lanes,
     store_heads,
     store_rows,
@@ -52,10 +51,43 @@ def score_nodes(buffers: Tile, nodes: Tile, plan: tl.constexpr) -> None:
 
 
 @triton.jit
-def _raise_top(top: Tile, logit: Tile) -> Tile:
-    """One step of the running softmax: the new maximum, the factor on earlier sums, and the weights."""
-    new_top = tl.maximum(top, tl.max(logit, 0, keep_dims=True))
-    return new_top, tl.exp(top - new_top), tl.exp(logit - new_top)
+def _absorb(state: Tile, terms: Tile, tilts: tl.constexpr) -> Tile:
+    """Steps of the running softmax. The state and each term are a logit, then four sums relative to it.
+
+    The sums are of weights and of weighted messages, then of the same two over the edges on the positive
+    side of the LeakyReLU, which give `tilt`. A term's two rows are each a factor and a row.
+    """
+    old_top, total, out, positive_total, positive_out = state
+    top = old_top
+    for k in tl.static_range(len(terms)):
+        top = tl.maximum(top, terms[k][0])
+    fade = tl.exp(old_top - top)
+    total, out = total * fade, out * fade
+    if tilts:
+        positive_total, positive_out = positive_total * fade, positive_out * fade
+    for k in tl.static_range(len(terms)):
+        logit, count, row, positive_count, positive_row = terms[k]
+        weight = tl.exp(logit - top)
+        total += weight * count
+        out += weight * row[0] * row[1]
+        if tilts:
+            positive_total += weight * positive_count
+            positive_out += weight * positive_row[0] * positive_row[1]
+    return top, total, out, positive_total, positive_out
+
+
+@triton.jit
+def _load_piece(
+    partial: Tile, heads: Tile, chunk: Tile, live: Tile, plan: tl.constexpr, tilts: tl.constexpr
+) -> Tile:
+    top = tl.where(live, load_heads(heads, chunk * PARTIAL_HEADS, live, plan), float("-inf"))
+    total = load_heads(heads, chunk * PARTIAL_HEADS + 1, live, plan)
+    out = load_rows(partial, chunk * PARTIAL_ROWS, live, plan)
+    positive_total, positive_out = total, out  # not read unless `tilts`
+    if tilts:
+        positive_total = load_heads(heads, chunk * PARTIAL_HEADS + 2, live, plan)
+        positive_out = load_rows(partial, chunk * PARTIAL_ROWS + 1, live, plan)
+    return top, total, (1.0, out), positive_total, (1.0, positive_out)
 
 
 @triton.jit(do_not_specialize=["rows", "slots", "threshold"])
@@ -75,49 +107,43 @@ def aggregate(
     row, exists, start, length, tail_pieces = find_pieces(ptr, tl.program_id(0), rows, plan, tails)
     query = load_query(buffers, row, exists, plan)
     att = load_att(buffers, plan)
-    top = zero_heads(plan) + LOWEST
-    total, out = zero_heads(plan), zero_rows(plan)
-    # The same two sums over the edges on the positive side of the LeakyReLU, for `tilt`.
-    positive_total, positive_out = zero_heads(plan), zero_rows(plan)
+    tilts: tl.constexpr = buffers.tilt is not None
+    state = zero_heads(plan) + LOWEST, zero_heads(plan), zero_rows(plan), zero_heads(plan), zero_rows(plan)
 
     step, steps = 0, tl.max(length)
     while step < steps:
-        source, position, live = load_entries(entries, start, length, step, plan)
-        key, value = load_source(buffers, source, live, plan)
-        logit, inner, message = score(buffers, query, key, value, att, position, live, slope, plan)
-        top, fade, weight = _raise_top(top, logit)
-        kept = drop(buffers, weight, position, threshold, kept_scale, plan)
-        total = total * fade + over_edges(weight)
-        out = out * fade + over_edges(kept * message)
-        if buffers.tilt is not None:
-            positive_total = positive_total * fade + over_edges(tl.where(inner > 0, weight, 0.0))
-            positive_out = positive_out * fade + over_edges(tl.where(inner > 0, kept, 0.0) * message)
-        step += plan.tile_edges
+        edges = load_entries(entries, start, length, step, plan)
+        sources = [load_source(buffers, edge[0], edge[2], plan) for edge in edges]
+        terms = ()
+        for k in tl.static_range(len(edges)):
+            _source, position, live = edges[k]
+            key, value = sources[k]
+            logit, inner, message = score(buffers, query, key, value, att, position, live, slope, plan)
+            kept = dropout_factor(buffers, position, threshold, kept_scale, plan)
+            positive = tl.where(inner > 0, 1.0, 0.0)
+            terms += ((logit, 1.0, (kept, message), positive, (kept * positive, message)),)
+        state = _absorb(state, terms, tilts)
+        step += plan.unroll
 
     heads = partial_heads(partial, slots, plan)
     if tails:
+        top, total, out, positive_total, positive_out = state
         chunk = start // plan.chunk
         store_heads(heads, chunk * PARTIAL_HEADS, exists, top, plan)
         store_heads(heads, chunk * PARTIAL_HEADS + 1, exists, total, plan)
         store_rows(partial, chunk * PARTIAL_ROWS, exists, out, plan)
-        if buffers.tilt is not None:
+        if tilts:
             store_heads(heads, chunk * PARTIAL_HEADS + 2, exists, positive_total, plan)
             store_rows(partial, chunk * PARTIAL_ROWS + 1, exists, positive_out, plan)
     else:
         step, steps = 0, tl.max(tail_pieces)
         while step < steps:
-            chunk, live = tail_chunks(start, tail_pieces, step, plan)
-            piece_top = tl.where(live, load_heads(heads, chunk * PARTIAL_HEADS, live, plan), float("-inf"))
-            top, fade, weight = _raise_top(top, piece_top)
-            total = total * fade + over_edges(weight * load_heads(heads, chunk * PARTIAL_HEADS + 1, live, plan))
-            out = out * fade + over_edges(weight * load_rows(partial, chunk * PARTIAL_ROWS, live, plan))
-            if buffers.tilt is not None:
-                piece_total = load_heads(heads, chunk * PARTIAL_HEADS + 2, live, plan)
-                piece_out = load_rows(partial, chunk * PARTIAL_ROWS + 1, live, plan)
-                positive_total = positive_total * fade + over_edges(weight * piece_total)
-                positive_out = positive_out * fade + over_edges(weight * piece_out)
-            step += plan.tile_edges
+            chunks = tail_chunks(start, tail_pieces, step, plan)
+            pieces = [_load_piece(partial, heads, chunk[0], chunk[1], plan, tilts) for chunk in chunks]
+            state = _absorb(state, pieces, tilts)
+            step += plan.unroll
 
+        top, total, out, positive_total, positive_out = state
         inverse = 1 / tl.where(total == 0, float("inf"), total)
         out = out * inverse
         if buffers.stats is not None:
@@ -125,7 +151,7 @@ def aggregate(
             store_heads(buffers.stats, row * STATS_FIELDS + INVERSE, exists, inverse, plan)
         if buffers.out is not None:
             store_rows(buffers.out, row, exists, out, plan)
-        if buffers.tilt is not None:
+        if tilts:
             tilt = (positive_out - positive_total * out) * (inverse * (1 - slope))
             store_rows(buffers.tilt, row, exists, tilt, plan)
         if buffers.bias is not None:
@@ -154,9 +180,12 @@ def weigh(
     inverse = load_heads(buffers.stats, row * STATS_FIELDS + INVERSE, exists, plan)
     step, steps = 0, tl.max(length)
     while step < steps:
-        source, position, live = load_entries(entries, start, length, step, plan)
-        key, value = load_source(buffers, source, live, plan)
-        logit = score(buffers, query, key, value, att, position, live, slope, plan)[0]
-        kept = drop(buffers, recompute_weight(logit, top, inverse), position, threshold, kept_scale, plan)
-        store_heads(buffers.attention, position, live, kept, plan)
-        step += plan.tile_edges
+        edges = load_entries(entries, start, length, step, plan)
+        sources = [load_source(buffers, edge[0], edge[2], plan) for edge in edges]
+        for k in tl.static_range(len(edges)):
+            _source, position, live = edges[k]
+            key, value = sources[k]
+            logit = score(buffers, query, key, value, att, position, live, slope, plan)[0]
+            kept = dropout_factor(buffers, position, threshold, kept_scale, plan)
+            store_heads(buffers.attention, position, live, recompute_weight(logit, top, inverse) * kept, plan)
+        step += plan.unroll

@@ -9,7 +9,7 @@ next walks the first pieces and adds each row's partial results in order.
 import triton
 import triton.language as tl
 
-from gat_sparse.backends.triton.tiles import Tile, edge_lanes, row_lanes
+from gat_sparse.backends.triton.tiles import Tile, row_lanes
 
 # A tail piece's partial result: this many feature rows, and this many per-head values.
 PARTIAL_ROWS, PARTIAL_HEADS = tl.constexpr(2), tl.constexpr(3)
@@ -54,15 +54,19 @@ def find_pieces(ptr: Tile, block: Tile, rows: Tile, plan: tl.constexpr, tails: t
 
 @triton.jit
 def load_entries(entries: Tile, start: Tile, length: Tile, step: Tile, plan: tl.constexpr) -> Tile:
-    """The next edges of each piece: node at the other end, position in the input, and lane mask."""
-    offset = step + edge_lanes(plan)
-    live = offset < length
-    entry = entries + 2 * start + 2 * offset
-    return tl.load(entry, live, other=0).to(tl.int64), tl.load(entry + 1, live, other=0).to(tl.int64), live
+    """For each of the pieces' next few edges: the node at the other end, the position, and the lane mask."""
+    first, edges = entries + 2 * (start + step), ()
+    for k in tl.static_range(tl.constexpr(plan.unroll)):
+        live = step + k < length
+        other, position = tl.load(first + 2 * k, live, other=0), tl.load(first + (2 * k + 1), live, other=0)
+        edges += ((other.to(tl.int64), position.to(tl.int64), live),)
+    return edges
 
 
 @triton.jit
 def tail_chunks(start: Tile, tail_pieces: Tile, step: Tile, plan: tl.constexpr) -> Tile:
-    """The next pieces of each row's tail, and their lane mask."""
-    offset = step + edge_lanes(plan)
-    return count_chunks(start, plan) + 1 + offset, offset < tail_pieces
+    """For each of the next few pieces of the rows' tails: the chunk and the lane mask."""
+    first, chunks = count_chunks(start, plan) + 1 + step, ()
+    for k in tl.static_range(tl.constexpr(plan.unroll)):
+        chunks += ((first + k, step + k < tail_pieces),)
+    return chunks

@@ -1,6 +1,7 @@
 """Launch shapes, picked by rule. `python -m benchmarks.gpu --sweep` times the alternatives."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import triton
@@ -13,7 +14,7 @@ WARP = 32
 @dataclass(frozen=True)
 class Tuning:
     chunk: int = 256  # rows with more edges are split between programs
-    edges: int = 4  # edges of one row that a program loads at once
+    unroll: int = 4  # edges of one row that a program loads at once
     lane_bytes: int = 16  # bytes of a feature row that one thread holds
     warps: int = 1
     programs: int = 16384  # cap for kernels that keep a share of the parameter gradients per program
@@ -21,16 +22,15 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Plan:
-    """A kernel's compile-time constants. Tiles are [tile_edges, tile_rows, tile_heads, tile_channels]."""
+    """A kernel's compile-time constants. Tiles are [tile_heads, tile_rows, tile_channels]."""
 
     score: str
     edge: str
     heads: int
     channels: int
     edge_dim: int
-    edge_dim_padded: int
     dot_scale: float
-    tile_edges: int
+    unroll: int
     tile_rows: int
     tile_heads: int
     tile_channels: int
@@ -48,14 +48,14 @@ def make_plan(spec: Spec, item_bytes: int, tuning: Tuning) -> Plan:
     channels = triton.next_power_of_2(spec.channels)
     per_thread = max(1, tuning.lane_bytes // item_bytes)
     warps = min(16, max(tuning.warps, channels // (2 * WARP * per_thread)))
-    lanes = warps * WARP * per_thread
+    # A thread can load several channels at once only if every head starts at a multiple of that many.
+    lanes = warps * WARP * math.gcd(per_thread, spec.channels)
     heads = min(triton.next_power_of_2(spec.heads), max(1, lanes // channels))
     head_groups = triton.cdiv(spec.heads, heads)
     return Plan(
         *spec,
-        edge_dim_padded=triton.next_power_of_2(max(1, spec.edge_dim)),
         dot_scale=spec.channels**-0.5,
-        tile_edges=tuning.edges,
+        unroll=tuning.unroll,
         tile_rows=min(warps * WARP // 2, max(1, lanes // (heads * channels))),
         tile_heads=heads,
         tile_channels=channels,

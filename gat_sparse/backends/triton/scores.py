@@ -65,7 +65,7 @@ def _edge_rows(buffers: Tile, position: Tile, live: Tile, plan: tl.constexpr) ->
         rows = load_rows(buffers.edge, position, live, plan)
     else:
         rows = 0.0
-        for feature in tl.static_range(plan.edge_dim):
+        for feature in tl.static_range(tl.constexpr(plan.edge_dim)):
             weight = load_parameter(buffers.edge_weight, feature, plan)
             rows = rows + load_feature(buffers, position, live, feature, plan) * weight
     return rows
@@ -138,12 +138,13 @@ def _mix(bits: Tile) -> Tile:
 
 
 @triton.jit
-def drop(
-    buffers: Tile, weight: Tile, position: Tile, threshold: Tile, kept_scale: Tile, plan: tl.constexpr
+def dropout_factor(
+    buffers: Tile, position: Tile, threshold: Tile, kept_scale: Tile, plan: tl.constexpr
 ) -> Tile:
+    factor = 1.0
     if buffers.seed is not None:
         seed = tl.load(buffers.seed)
-        stream = (seed >> 32).to(tl.uint32) + head_lanes(plan).to(tl.uint32) * HEAD_STRIDE
+        stream = (seed ^ (seed >> 32)).to(tl.uint32) + head_lanes(plan).to(tl.uint32) * HEAD_STRIDE
         bits = _mix(_mix(position.to(tl.uint32) ^ seed.to(tl.uint32)) + stream)
-        weight = weight * tl.where((bits >> (32 - DRAW_BITS)).to(tl.int32) >= threshold, kept_scale, 0.0)
-    return weight
+        factor = tl.where((bits >> (32 - DRAW_BITS)).to(tl.int32) >= threshold, kept_scale, 0.0)
+    return factor

@@ -1,0 +1,113 @@
+"""What is timed."""
+
+import dataclasses
+from dataclasses import dataclass
+
+LAYERS = ("GATConv", "GATv2Conv", "TransformerConv")
+
+
+@dataclass(frozen=True)
+class Case:
+    graph: str
+    layer: str = "GATConv"  # or "GAT", a whole two-layer model
+    features: int = 64
+    heads: int = 8
+    channels: int = 8
+    inference: bool = False
+    autocast: bool = False  # to bf16
+    dropout: float = 0.0
+    edge_dim: int = 0
+    attention: bool = False
+    averaged: bool = False
+    batch: int = 0
+    edges: str = "seen"  # an edge_index that is "seen" or "new"; or "Graph", "EdgeIndex", "csr"
+    compiled: bool = False  # our layer; the compiled peer is always there
+    threads: int = 0  # 0 leaves torch's setting
+
+    @property
+    def shape(self) -> str:
+        return f"{self.features} -> {self.heads}x{self.channels}"
+
+    @property
+    def variant(self) -> str:
+        words = {"autocast": "bf16", "attention": "returned attention", "averaged": "averaged heads"}
+        changed = [
+            field for field in dataclasses.fields(self)[5:] if getattr(self, field.name) != field.default
+        ]
+        values = {field.name: getattr(self, field.name) for field in changed}
+        return ", ".join(
+            words.get(name, name) if value is True else f"{name} {value}" for name, value in values.items()
+        )
+
+    def __str__(self) -> str:
+        return f"{self.layer} {self.shape} on {self.graph}" + (f" ({self.variant})" if self.variant else "")
+
+
+HEADLINE_GRAPHS = ("Cora", "molecules-32", "tolokers", "arxiv-like")
+HEADLINE = [Case(graph, layer) for graph in HEADLINE_GRAPHS for layer in LAYERS]
+
+QUICK = HEADLINE + [
+    Case(graph, **change)
+    for graph in ("Cora", "tolokers", "arxiv-like")
+    for change in ({"inference": True}, {"edges": "new"})
+]
+
+_SHAPES = [(64, 1, 7), (64, 1, 64), (64, 2, 24), (256, 4, 64), (256, 6, 121), (256, 4, 256)]
+_OPTIONS = [
+    {"dropout": 0.6},
+    {"edge_dim": 4},
+    {"attention": True},
+    {"averaged": True},
+    {"autocast": True},
+    {"edges": "Graph"},
+    {"edges": "EdgeIndex"},
+    {"edges": "csr"},
+    {"compiled": True},
+    {"threads": 1},
+]
+FULL = [
+    *QUICK,
+    *(Case("minesweeper", layer, *shape) for shape in _SHAPES for layer in LAYERS),
+    *(Case("tolokers", "GATConv", *shape) for shape in _SHAPES[:4]),
+    *(Case("tolokers", **option) for option in _OPTIONS),
+    *(
+        Case("tolokers", layer, **option)
+        for layer in LAYERS[1:]
+        for option in ({"inference": True}, *_OPTIONS[:2])
+    ),
+    *(Case("Cora", **option) for option in ({"batch": 16}, _OPTIONS[2], *_OPTIONS[7:9])),
+    *(Case(graph, layer) for graph in ("molecules-1", "molecules-256", "blocks", "star") for layer in LAYERS),
+    *(Case("molecules-32", layer, edge_dim=4) for layer in LAYERS),
+    Case("molecules-1", inference=True),
+    *(Case(graph, threads=1) for graph in ("star", "arxiv-like")),
+    Case("arxiv-like", dropout=0.6),
+    *(Case(graph, "GAT") for graph in ("Cora", "molecules-32", "tolokers")),
+]
+
+# Added after tuning had finished, to show what an untuned case gets.
+UNTUNED = [
+    Case("CiteSeer", "GATConv", 100, 3, 20),
+    Case("CiteSeer", "GATv2Conv", 32, 12, 4, dropout=0.2),
+    Case("social-like", "GATConv", 48, 5, 12, dropout=0.1),
+    Case("social-like", "GATv2Conv", 32, 2, 48, edge_dim=2),
+    Case("social-like", "TransformerConv", 96, 3, 32, inference=True),
+    Case("molecules-100", "TransformerConv", 40, 4, 10, edge_dim=11),
+]
+
+GPU_GRAPHS = (*HEADLINE_GRAPHS, "reddit-like", "products-like")
+GPU = [
+    case
+    for graph in GPU_GRAPHS
+    for case in (
+        *(Case(graph, layer, autocast=autocast) for layer in LAYERS for autocast in (False, True)),
+        Case(graph, edges="Graph" if graph != "molecules-32" else "seen", inference=graph == "molecules-32"),
+    )
+]
+# Turbo-GNN has no heads narrower than 32 channels.
+GPU_WIDE = [
+    Case(graph, layer, 128, 4, 32) for graph in ("tolokers", "arxiv-like", "reddit-like") for layer in LAYERS
+]
+
+TOY = [Case("toy", layer, 4, 2, 4) for layer in LAYERS]
+
+SUITES = {"headline": HEADLINE, "quick": QUICK, "full": FULL + UNTUNED, "toy": TOY}

@@ -1,0 +1,56 @@
+"""Result files: JSON with the hardware and the versions, rewritten after every row."""
+
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+PACKAGES = ("torch", "torch_geometric", "numba", "triton", "torch_scatter", "dgl", "turbo_gnn")
+
+
+def _processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    lines = listing.read_text().splitlines() if listing.exists() else []
+    return next(
+        (line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor()
+    )
+
+
+class Results:
+    def __init__(self, path: Path, device: torch.device) -> None:
+        installed = {
+            package.name.replace("-", "_"): package.version for package in importlib.metadata.distributions()
+        }
+        self.path = path
+        self.data: dict[str, Any] = {
+            "date": datetime.date.today().isoformat(),
+            "processor": _processor(),
+            "threads": torch.get_num_threads(),
+            "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+            "huge_pages": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
+            "versions": {"python": sys.version.split()[0]}
+            | {name: installed[name] for name in PACKAGES if name in installed},
+            "rows": [],
+        }
+
+    def note(self, **facts: Any) -> None:
+        self.data.update(facts)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.write_text(json.dumps(_rounded(self.data), indent=1) + "\n")
+
+    def add(self, row: dict[str, Any]) -> None:
+        self.note(rows=[*self.data["rows"], row])
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_rounded(item) for item in value]
+    return float(f"{value:.4g}") if isinstance(value, float) else value

@@ -1,0 +1,112 @@
+import dataclasses
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton and gat_sparse are imported
+
+from gat_sparse import backends  # noqa: E402
+from gat_sparse.backends import scatter  # noqa: E402
+from gat_sparse.ops import routing  # noqa: E402
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+
+    @property
+    def interpreted(self):
+        return self == ("triton", "cpu")
+
+    @property
+    def exact_dtype(self):
+        """The most precise dtype that the backend has."""
+        return torch.float32 if self.backend == "triton" else torch.float64
+
+
+DEVICES = ["cpu", "cuda"] if HAS_GPU else ["cpu"]
+FUSED = [Target("numba", "cpu"), *([Target("triton", DEVICES[-1])] if routing._HAS_TRITON else [])]
+TARGETS = FUSED + [Target("scatter", device) for device in DEVICES]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "torch_sparse: needs the torch_sparse package")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(2)
+
+
+@pytest.fixture(params=TARGETS, ids="-".join)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(params=FUSED, ids="-".join)
+def fused(request):
+    return request.param
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["GATConv", "GATv2Conv", "TransformerConv"])
+def layer(request):
+    return request.param
+
+
+@pytest.fixture(params=["with_torch_scatter", "without_torch_scatter"])
+def either_scatter(request, monkeypatch):
+    if request.param == "with_torch_scatter":
+        pytest.importorskip("torch_scatter")
+    else:
+        monkeypatch.setattr(scatter, "torch_scatter", None)
+        monkeypatch.setattr("torch_geometric.typing.WITH_TORCH_SCATTER", False)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_poisoned(monkeypatch):
+    """Every buffer that a kernel should fill starts as NaN, so that unwritten output shows."""
+    torch.manual_seed(0)
+
+    def poisoned(like, shape, dtype):
+        return like.new_full(shape, math.nan, dtype=dtype)
+
+    for fused in FUSED:
+        monkeypatch.setattr(backends.load(fused.backend), "empty", poisoned)
+    if FUSED[-1].interpreted:  # fewer, larger programs: the interpreter pays for each operation
+        retune(monkeypatch, warps=16, unroll=2, chunk=16)
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    """Splits the hubs of the small test graphs."""
+    monkeypatch.setattr(backends.load("numba"), "CHUNK", 70)
+    monkeypatch.setattr(backends.load("numba"), "TASK_SIZE", 4096)
+    if routing._HAS_TRITON:
+        retune(monkeypatch, chunk=8)
+
+
+def retune(monkeypatch, **changes):
+    from gat_sparse.backends.triton import plan
+
+    monkeypatch.setattr(plan, "TUNING", dataclasses.replace(plan.TUNING, **changes))
+
+
+@pytest.fixture(scope="session")
+def data_root(tmp_path_factory):
+    """A writable copy of the real datasets."""
+    folder = os.environ.get("GAT_SPARSE_DATA")
+    if not folder:
+        pytest.skip("set GAT_SPARSE_DATA to a folder of PyG datasets")
+    copy = tmp_path_factory.mktemp("data")
+    for raw in Path(folder).glob("*/raw"):
+        shutil.copytree(raw, copy / raw.parent.name / "raw", copy_function=shutil.copyfile)
+    return str(copy)

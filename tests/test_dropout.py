@@ -1,0 +1,78 @@
+import functools
+
+import pytest
+import torch
+
+from gat_sparse import GATConv
+from gat_sparse.graph import cache
+from gat_sparse.ops import autograd
+from gat_sparse.ops.problem import Settings
+from tests.conftest import FUSED
+from tests.oracle import dense_layer
+from tests.support import FEATURES, NODES, assert_close, awkward_graph, make_pair, outcome, place, small_graph
+
+
+def factors(target, edge_index, seed, heads=2, dropout=0.4, loops=False):
+    """The dropout factor at each position."""
+    source, destination = edge_index.to(target.device)
+    topology = cache.look_up(target.backend, source, destination, (NODES, NODES))
+    settings = Settings(target.backend, "additive", "none", heads, 0.2, dropout, loops, "none", torch.float32)
+    return autograd._dropout_factors(torch.empty(0), seed.to(target.device), topology, settings).cpu()
+
+
+@pytest.mark.usefixtures("short_chunks")
+@pytest.mark.parametrize("attention", [None, True])
+@pytest.mark.parametrize("edge_dim", [None, 3])
+def test_matches_the_dense_formula_under_the_same_mask(layer, edge_dim, attention, fused):
+    ours, theirs = make_pair(layer, fused, edge_dim=edge_dim, dropout=0.5)
+    edge_index, loops = awkward_graph(), layer != "TransformerConv"
+    arguments = (
+        torch.randn(NODES, FEATURES),
+        edge_index,
+        edge_dim and torch.randn(edge_index.size(1), edge_dim),
+    )
+    torch.manual_seed(5)
+    kept = factors(
+        fused, edge_index, torch.randint(2**63 - 1, (1,), device=fused.device), dropout=0.5, loops=loops
+    )
+    if loops:
+        kept = kept[torch.cat([edge_index[0] != edge_index[1], torch.ones(NODES, dtype=torch.bool)])]
+    oracle = functools.partial(dense_layer, theirs, kept=kept)
+    expected = outcome(theirs, *arguments, call=lambda *given: oracle(*given)[: 2 if attention else 1])
+    torch.manual_seed(5)
+    assert_close(outcome(ours, *arguments, return_attention_weights=attention), expected)
+
+
+@pytest.mark.parametrize("heads", [1, 2, 3])
+def test_equal_seeds_give_equal_masks_on_every_backend(heads):
+    seed = torch.tensor([0x7EDC_BA98_F654_3210])
+    first, *others = (factors(target, awkward_graph(), seed, heads, loops=True) for target in FUSED)
+    assert 0 < first.count_nonzero() < first.numel()
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_draws_are_independent_across_duplicates_heads_and_seeds():
+    edges = 100_000
+    duplicates = torch.tensor([[0], [1]]).repeat(1, edges)
+    seeds = [torch.tensor([seed]) for seed in (0, 1, 1 << 32)]
+    kept = torch.cat([factors(FUSED[0], duplicates, seed) > 0 for seed in seeds], 1).double()
+    assert ((kept.mean(0) - 0.6).abs() < 5 * (0.24 / edges) ** 0.5).all()
+    series = torch.cat([kept[2:], kept[1:-1], kept[:-2]], 1)
+    correlation = torch.corrcoef(series.t()) - torch.eye(series.size(1))
+    assert correlation.abs().max() < 5 / edges**0.5
+
+
+def test_follows_the_mode_and_the_attribute(layer, target):
+    ours, theirs = make_pair(layer, target, dropout=0.5)
+    arguments = place((torch.randn(NODES, FEATURES), small_graph()), ours)
+    expected = theirs.eval()(*place(arguments, theirs))
+    assert not torch.equal(ours(*arguments), ours(*arguments))
+    assert_close(ours.eval()(*arguments), expected)
+    ours.train().dropout = 0.0
+    assert_close(ours(*arguments), expected)
+
+
+def test_dropping_everything_leaves_the_bias(target):
+    conv = GATConv(FEATURES, 4, heads=2, dropout=1.0, backend=target.backend).to(target.device)
+    found = outcome(conv, torch.randn(NODES, FEATURES), small_graph())
+    assert not found["output 0"].any() and not found["input 0"].any()
