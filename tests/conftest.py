@@ -37,7 +37,6 @@ TARGETS = FUSED + [Target("scatter", device) for device in DEVICES]
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "torch_sparse: needs the torch_sparse package")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(2)
 

@@ -76,7 +76,7 @@ def outcome(module, *inputs, call=None, **options):
     """Everything that a call returns, and every gradient, by name."""
     inputs = place(inputs, module)
     module.zero_grad()
-    outputs = leaves((call or module)(*inputs, **options))
+    outputs = leaves((module if call is None else call)(*inputs, **options))
     dense = [output for output in outputs if output.is_floating_point() and output.layout == torch.strided]
     sum((output * probe(output)).sum() for output in dense).backward()
     return (

@@ -103,7 +103,23 @@ def test_a_bad_feature_reaches_exactly_the_nodes_it_points_to(layer, bad, target
     assert set((~out.isfinite()).any(1).nonzero().flatten().tolist()) == reached
 
 
-def test_enormous_logits_keep_gradients_finite(layer, target):
-    ours, _ = make_pair(layer, target, dtype=torch.float32)
+@pytest.mark.parametrize("channels", [4, 7, 64])
+def test_enormous_logits_keep_weights_whole_and_gradients_finite(layer, channels, target):
+    ours, _ = make_pair(layer, target, FEATURES, channels, torch.float32)
     found = outcome(ours, 1e8 * torch.randn(NODES, FEATURES), small_graph(), return_attention_weights=True)
     assert all(value.isfinite().all() for value in found.values())
+    targets = found["output 1"][1]
+    assert ((scatter(found["output 2"], targets)[targets] - 1).abs() < 1e-5).all()
+
+
+def test_a_lone_node_keeps_what_is_not_finite_to_itself(layer, target):
+    """Its output is zero, where a norm's gradient is NaN, and its projection overflows."""
+    options = {"root_weight": False} if layer == "TransformerConv" else {"add_self_loops": False}
+    ours, _ = make_pair(layer, target, dtype=torch.float32, bias=False, **options)
+    x, edge_index = torch.randn(4, FEATURES), torch.tensor([[0, 1, 2, 0], [1, 0, 0, 2]])
+    if layer != "GATConv":  # GAT scores every node, so there PyG's gradients overflow too
+        x[3] = (
+            3e38 * next(p for name, p in ours.named_parameters() if name.endswith("weight"))[0].sign().cpu()
+        )
+    found = outcome(ours, x, edge_index, call=lambda *given: ours(*given).square().sum(1).sqrt())
+    assert all(value.isfinite().all() for value in found.values() if value is not None)

@@ -70,8 +70,8 @@ def main(architecture):
     routing._INTERPRETED = True  # lets CPU tensors through
     seen, is_common = set(), True
 
-    def compile_only(kernel, grid, warps, on, *arguments):
-        compiled = kernel.warmup(*arguments, grid=grid, num_warps=warps)
+    def compile_only(kernel, grid, on, *arguments, **options):
+        compiled = kernel.warmup(*arguments, grid=grid, **options)
         if compiled.hash not in seen:
             seen.add(compiled.hash)
             print(json.dumps({"common": is_common, **describe(compiled)}), flush=True)

@@ -15,7 +15,7 @@ STATS_FIELDS, SUMMARY_FIELDS = 2, 4
 BIAS_SUM, ATT_SUM, ATT_TARGET_SUM, EDGE_WEIGHT_SUM = range(4)
 
 # Dropout keeps an edge's head when the top `DRAW_BITS` of this hash reach `Call.threshold`:
-#     mix(mix(position ^ seed) + (seed ^ seed >> 32) + head * HEAD_STRIDE)
+#     mix(mix(position ^ seed) + seed * MIX_FIRST + (seed >> 32) + head * HEAD_STRIDE)
 # `mix` is xorshift 16, multiply, xorshift 15, multiply, xorshift 15, on 32 bits.
 MIX_FIRST, MIX_SECOND, HEAD_STRIDE, DRAW_BITS = 0x21F0AAAD, 0x735A2D97, 0x61C88647, 24
 

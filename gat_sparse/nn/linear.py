@@ -16,16 +16,14 @@ def has_hooks(module: Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
     )
 
 
 def is_plain(linear: Module) -> bool:
     """False for lazy, hooked, pruned, parametrised and wrapped projections."""
-    return type(linear) is Linear and not has_hooks(linear) and "forward" not in linear.__dict__
+    if type(linear) is not Linear or "forward" in linear.__dict__:
+        return False
+    return not (has_hooks(linear) or torch_module._has_any_global_hook())
 
 
 def autocasts(x: Tensor) -> bool:

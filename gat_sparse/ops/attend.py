@@ -32,7 +32,10 @@ def checked(edges: Edges, backend: str, device: torch.device) -> Edges:
     """
     if edges.source.device != device:
         raise ValueError(f"edge_index is on {edges.source.device}, but the features are on {device}")
-    if edges.topology is not None or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
+        return edges
+    if edges.topology is not None:
+        edges.topology.claim_for_stream()
         return edges
     source, target = edges.source, edges.target
     if backend == "scatter":

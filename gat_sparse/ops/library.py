@@ -4,7 +4,6 @@ The edges are checked and looked up inside the forward operator. It returns a ti
 topology alive, and the backward operator trades the ticket for it. An absent output is an empty tensor.
 """
 
-import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -22,15 +21,15 @@ from gat_sparse.ops.problem import Inputs, Settings
 _COMMON = (
     "Tensor value, Tensor? key, Tensor? query, Tensor? att, Tensor? att_target, Tensor? edge, "
     "Tensor? edge_weight, Tensor? bias, Tensor? seed, str backend, str score, str edge_kind, int heads, "
-    "float slope, float dropout, bool loops, str attention, ScalarType dtype"
+    "float slope, float dropout, bool loops, str attention, ScalarType dtype, "
+    "Tensor source, Tensor target, SymInt sources, SymInt targets"
 )
 _SETTINGS_END = INPUTS + 1 + len(Settings._fields)
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # the look-up waits for the device
 
 torch.library.define(
     "gat_sparse::attend",
-    f"({_COMMON}, Tensor source, Tensor target, SymInt sources, SymInt targets, bool training) "
-    f"-> ({', '.join(['Tensor'] * (len(passes.Outputs._fields) + 1))})",
+    f"({_COMMON}, bool training) -> ({', '.join(['Tensor'] * (len(passes.Outputs._fields) + 1))})",
     tags=_TAGS,
 )
 torch.library.define(
@@ -40,24 +39,16 @@ torch.library.define(
     tags=_TAGS,
 )
 
-_serials = itertools.count()
-_serial_numbers: weakref.WeakKeyDictionary[Topology, int] = weakref.WeakKeyDictionary()
-_topologies: weakref.WeakValueDictionary[int, Topology] = weakref.WeakValueDictionary()
+_tickets: weakref.WeakKeyDictionary[torch.UntypedStorage, Topology] = weakref.WeakKeyDictionary()
 
 
-def _issue_ticket(topology: Topology) -> Tensor:
-    serial = _serial_numbers.setdefault(topology, next(_serials))
-    _topologies[serial] = topology
-    ticket = torch.tensor(serial, device="cpu")
-    weakref.finalize(ticket.untyped_storage(), lambda _held: None, topology)
-    return ticket
+def _find(backend: str, source: Tensor, target: Tensor, size: tuple[int, int]) -> Topology:
+    return cache.find_registered(source, target, size) or cache.look_up(backend, source, target, size)
 
 
-def _redeem(ticket: Tensor) -> Topology:
-    topology = _topologies.get(int(ticket))
-    if topology is None:
-        raise RuntimeError("the edges of the forward pass are gone: keep edge_index unchanged until backward")
-    return topology
+def _redeem(ticket: Tensor, backend: str, source: Tensor, target: Tensor, size: tuple[int, int]) -> Topology:
+    """An unknown ticket is a copy made by a saved-tensor hook, which copied the edges at the same moment."""
+    return _tickets.get(ticket.untyped_storage()) or _find(backend, source, target, size)
 
 
 def _split(arguments: Sequence[Any]) -> tuple[Inputs, Tensor | None, Settings, Sequence[Any]]:
@@ -76,10 +67,13 @@ def _unfill(tensors: Sequence[Tensor]) -> list[Any]:
 @torch.library.impl("gat_sparse::attend", "CompositeExplicitAutograd")
 def _attend(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, seed, settings, (source, target, sources, targets, training) = _split(arguments)
-    topology = cache.find_registered(source, target, (sources, targets))
-    topology = topology or cache.look_up(settings.backend, source, target, (sources, targets))
+    topology, ticket = (
+        _find(settings.backend, source, target, (sources, targets)),
+        torch.zeros((), device="cpu"),
+    )
+    _tickets[ticket.untyped_storage()] = topology
     outputs = passes.forward(inputs, seed, topology, settings, training)
-    return *_fill(inputs.value, outputs), _issue_ticket(topology)
+    return *_fill(inputs.value, outputs), ticket
 
 
 @torch.library.register_fake("gat_sparse::attend")
@@ -93,14 +87,17 @@ def _attend_shapes(*arguments: Any) -> tuple[Tensor, ...]:
         training,
         lambda like, shape, dtype: like.new_empty(shape, dtype=dtype),
     )
-    return *_fill(inputs.value, outputs), torch.empty((), dtype=torch.int64, device="cpu")
+    return *_fill(inputs.value, outputs), torch.zeros((), device="cpu")
 
 
 @torch.library.impl("gat_sparse::attend_backward", "CompositeExplicitAutograd")
 def _attend_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, seed, settings, (ticket, saved, grad, attention_grad, edge_needs_grad) = _split(arguments)
+    inputs, seed, settings, (source, target, sources, targets, ticket, saved, *grads, edge_needs_grad) = (
+        _split(arguments)
+    )
+    topology = _redeem(ticket, settings.backend, source, target, (sources, targets))
     gradients = passes.backward(
-        inputs, seed, _unfill(saved), grad, attention_grad, _redeem(ticket), settings, edge_needs_grad
+        inputs, seed, _unfill(saved), grads[0], grads[1], topology, settings, edge_needs_grad
     )
     return _fill(inputs.value, gradients)
 
@@ -118,24 +115,26 @@ def _attend_backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.settings, ctx.arguments = _split(inputs)[2], len(inputs)
-    ctx.save_for_backward(*inputs[: INPUTS + 1], *output[1:])
+    _, _, ctx.settings, (source, target, *ctx.size, _) = _split(inputs)
+    ctx.arguments = len(inputs)
+    ctx.save_for_backward(*inputs[: INPUTS + 1], source, target, *output[1:])
     ctx.mark_non_differentiable(*output[1 if ctx.settings.attention == "none" else 2 :])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, attention_grad: Tensor | None, *_: Any) -> tuple[Any, ...]:
     tensors, settings, needed = ctx.saved_tensors, ctx.settings, ctx.needs_input_grad[:INPUTS]
-    inputs, (seed, *saved, ticket) = Inputs._make(tensors[:INPUTS]), tensors[INPUTS:]
+    inputs, (seed, source, target, *saved, ticket) = Inputs._make(tensors[:INPUTS]), tensors[INPUTS:]
     grads = grad, None if settings.attention == "none" else attention_grad
     found: Sequence[Tensor | None]
     if type(ticket) is Tensor and autograd.needs_reference(grads):
-        found = autograd.reference_gradients(inputs, seed, grads, _redeem(ticket), settings, needed)
+        topology = _redeem(ticket, settings.backend, source, target, tuple(ctx.size))
+        found = autograd.reference_gradients(inputs, seed, grads, topology, settings, needed)
     else:
         if grad is None:
             grad = torch.zeros_like(saved[1], dtype=settings.dtype)
         gradients = torch.ops.gat_sparse.attend_backward(
-            *inputs, seed, *settings, ticket, saved, grad, grads[1], needed[EDGE]
+            *inputs, seed, *settings, source, target, *ctx.size, ticket, saved, grad, grads[1], needed[EDGE]
         )
         found = passes.Gradients._make(_unfill(gradients)).for_inputs(inputs)
     return *found, *[None] * (ctx.arguments - INPUTS)

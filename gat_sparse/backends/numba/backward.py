@@ -42,12 +42,16 @@ def summarise(spec: Spec, bits: int) -> Any:
                 if given(c.tilt):
                     collect(c.d_query + row * heads, tile, grad * load_tile(c.tilt + row * width, tile))
                 add_tile(c.sums + (task * sums_size + BIAS_SUM * width), tile, grad)
+            inverse = load(stats + INVERSE * heads, heads)
+            if given(c.tilt):  # a target without edges passes on no gradient, not even as inf * 0
+                d_query = c.d_query + row * heads
+                store(d_query, where(inverse == 0, inverse, load(d_query, heads)))
             if given(c.pull_total):
                 store(delta, load(delta, heads) + load(c.pull_total + row * heads, heads))
             if additive:
                 store(summary + TARGET_SCORE * heads, load(c.query + row * heads, heads))
             store(summary + TOP * heads, load(stats + TOP * heads, heads))
-            store(summary + INVERSE * heads, load(stats + INVERSE * heads, heads))
+            store(summary + INVERSE * heads, inverse)
 
     return kernel
 

@@ -165,7 +165,7 @@ class Scoring:
             if not given(c.seed):
                 return weight
             position = every(load(c.entries + (2 * slot + 1), step_words), 2)
-            stream = cycle(lane_numbers(heads), step) * HEAD_STRIDE + (c.seed[0] ^ (c.seed[0] >> 32))
+            stream = cycle(lane_numbers(heads), step) * HEAD_STRIDE + (c.seed[0] * MIX_FIRST + (c.seed[0] >> 32))
             draw = _mix(stretch(_mix(position ^ c.seed[0]), heads) + stream) >> (32 - DRAW_BITS)
             return weight * where(draw >= c.threshold, full(weight, c.kept_scale, wide), 0)
 

@@ -34,7 +34,12 @@ def _start(kernel: Any, call: Call, plan: Plan, pieces: int, *arguments: Any) ->
     blocks = ceil_div(pieces, plan.tile_rows)
     if call.buffers.sums is not None:
         blocks = min(blocks, call.buffers.sums.size(0))
-    launch(kernel, (blocks, plan.head_groups), plan.warps, call.buffers.value, call.buffers, *arguments)
+    # With one channel a thread, a fused multiply-add would round a head's logit differently in each.
+    options = {
+        "num_warps": plan.warps,
+        "enable_fp_fusion": plan.score == "additive" or plan.channels % 2 == 0,
+    }
+    launch(kernel, (blocks, plan.head_groups), call.buffers.value, call.buffers, *arguments, **options)
 
 
 def _walk(kernel: Any, call: Call, grouping: Grouping, *constants: bool) -> None:

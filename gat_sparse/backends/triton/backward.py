@@ -75,7 +75,8 @@ def summarise(buffers: Tile, targets: Tile, plan: tl.constexpr) -> None:
         inverse = load_heads(buffers.stats, row * STATS_FIELDS + INVERSE, exists, plan)
         if buffers.tilt is not None:
             d_query = over_channels(grad * load_rows(buffers.tilt, row, exists, plan))
-            store_heads(buffers.d_query, row, exists, d_query, plan)
+            # A target without edges passes on no gradient, not even as inf * 0.
+            store_heads(buffers.d_query, row, exists, tl.where(inverse == 0, 0.0, d_query), plan)
         if plan.score == "additive":
             query = load_heads(buffers.query, row, exists, plan)
             store_heads(buffers.summary, row * SUMMARY_FIELDS + TARGET_SCORE, exists, query, plan)
@@ -183,7 +184,7 @@ def backpropagate(
                     d_message = kept * grad
                     if plan.score == "gatv2":
                         d_value += d_message + d_key
-                        d_att += d_logit * leaky_relu(inner, slope)
+                        d_att += tl.where(live, d_logit * leaky_relu(inner, slope), 0.0)
                     else:
                         d_value += d_message
                         d_own += d_key

@@ -10,7 +10,6 @@ from gat_sparse.backends.triton.launch import ceil_div, launch
 from gat_sparse.backends.triton.tiles import Tile
 
 BLOCK = tl.constexpr(1024)
-WARPS = 4
 
 
 @triton.jit
@@ -46,7 +45,7 @@ def survey(source: Tensor, target: Tensor, size: tuple[int, int], known: Tensor 
     edges = source.size(0)
     flags = source.new_zeros(2, dtype=torch.int32)
     arguments = (source, target, known, flags, source.stride(0), target.stride(0), edges, *size)
-    launch(_survey, (ceil_div(edges, BLOCK.value), 1), WARPS, source, *arguments)
+    launch(_survey, (ceil_div(edges, BLOCK.value), 1), source, *arguments)
     outside, changed = flags.tolist()
     return not outside, known is not None and not changed
 
@@ -89,9 +88,9 @@ def group(key: Tensor, other: Tensor, rows: int, loops: int) -> Grouping:
     edges = key.size(0)
     slots = edges + loops
     keys = key.new_empty(slots)
-    launch(_sort_keys, (ceil_div(slots, BLOCK.value), 1), WARPS, key, key, other, keys, edges, rows, loops)
+    launch(_sort_keys, (ceil_div(slots, BLOCK.value), 1), key, key, other, keys, edges, rows, loops)
     keys, order = keys.sort(stable=True)
     ptr, entries = order.new_empty(rows + 1), key.new_empty((slots, 2))
     grid = (ceil_div(max(slots, rows + 1), BLOCK.value), 1)
-    launch(_place, grid, WARPS, key, keys, order, other, ptr, entries, edges, rows, slots)
+    launch(_place, grid, key, keys, order, other, ptr, entries, edges, rows, slots)
     return Grouping(ptr, entries)

@@ -132,8 +132,8 @@ def recompute_weight(logit: Tile, top: Tile, inverse: Tile) -> Tile:
 
 @triton.jit
 def _mix(bits: Tile) -> Tile:
-    bits = (bits ^ (bits >> 16)) * MIX_FIRST
-    bits = (bits ^ (bits >> 15)) * MIX_SECOND
+    bits = tl.mul(bits ^ (bits >> 16), MIX_FIRST, sanitize_overflow=False)
+    bits = tl.mul(bits ^ (bits >> 15), MIX_SECOND, sanitize_overflow=False)
     return bits ^ (bits >> 15)
 
 
@@ -144,7 +144,9 @@ def dropout_factor(
     factor = 1.0
     if buffers.seed is not None:
         seed = tl.load(buffers.seed)
-        stream = (seed ^ (seed >> 32)).to(tl.uint32) + head_lanes(plan).to(tl.uint32) * HEAD_STRIDE
-        bits = _mix(_mix(position.to(tl.uint32) ^ seed.to(tl.uint32)) + stream)
+        stream = (seed * MIX_FIRST + (seed >> 32) + head_lanes(plan).to(tl.int64) * HEAD_STRIDE).to(tl.uint32)
+        bits = _mix(
+            tl.add(_mix(position.to(tl.uint32) ^ seed.to(tl.uint32)), stream, sanitize_overflow=False)
+        )
         factor = tl.where((bits >> (32 - DRAW_BITS)).to(tl.int32) >= threshold, kept_scale, 0.0)
     return factor

@@ -1,0 +1,305 @@
+"""What "drop-in" means: PyG's behaviour that we keep, and its faults that we do not."""
+
+import copy
+import inspect
+import io
+import pickle
+
+import pytest
+import torch
+from torch.nn.utils import parametrize, prune
+from torch_geometric import EdgeIndex
+from torch_geometric import nn as pyg
+
+import gat_sparse
+from gat_sparse import GATConv, Graph, attention_per_edge
+from tests.conftest import Target
+from tests.support import (
+    FEATURES,
+    NODES,
+    assert_close,
+    assert_matches,
+    make_pair,
+    outcome,
+    place,
+    small_graph,
+)
+
+AUTO = Target("auto", "cpu")
+
+
+def inputs(edge_dim=None):
+    edge_index = small_graph()
+    return torch.randn(NODES, FEATURES), edge_index, edge_dim and torch.randn(edge_index.size(1), edge_dim)
+
+
+def test_signatures(layer):
+    def described(function):
+        return [
+            (p.name, p.default)
+            for p in inspect.signature(function).parameters.values()
+            if p.name != "backend"
+        ]
+
+    for method in ("__init__", "forward"):
+        assert described(getattr(getattr(gat_sparse, layer), method)) == described(
+            getattr(getattr(pyg, layer), method)
+        )
+
+
+@pytest.mark.parametrize("in_channels", [5, (5, 6)])
+@pytest.mark.parametrize("rich", [False, True])
+def test_a_seed_gives_pygs_parameters_in_pygs_order(layer, in_channels, rich):
+    extra = {"beta": True} if layer == "TransformerConv" else {"residual": True}
+    options = {"heads": 3, "edge_dim": 2, "concat": False, **extra} if rich else {"bias": False}
+    made = []
+    for package in (gat_sparse, pyg):
+        torch.manual_seed(0)
+        made.append(getattr(package, layer)(in_channels, 4, **options))
+    ours, theirs = made
+    assert repr(ours) == repr(theirs)
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    assert list(dict(ours.named_parameters())) == list(dict(theirs.named_parameters()))
+    assert all(
+        torch.equal(mine, other) for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True)
+    )
+    theirs.load_state_dict(ours.state_dict(), strict=True)
+
+
+@pytest.mark.parametrize("in_channels", [-1, (-1, -1)])
+def test_lazy_channels_survive_copying_and_loading(layer, in_channels, target):
+    def lazy():
+        return getattr(gat_sparse, layer)(in_channels, 4, heads=2, edge_dim=-1, backend=target.backend).to(
+            target.device
+        )
+
+    arguments = [part.to(target.device) for part in inputs(3)]
+    conv, loaded = copy.deepcopy(lazy()), lazy()
+    out = conv(*arguments)
+    loaded.load_state_dict(conv.state_dict())
+    assert_close(loaded(*arguments), out)
+
+
+def test_pickle_and_deepcopy_carry_no_graph(layer):
+    ours, theirs = make_pair(layer, AUTO)
+    size = len(pickle.dumps(ours))
+    arguments = place(inputs(), ours)
+    ours(*arguments)
+    assert len(pickle.dumps(ours)) == size
+    for clone in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert_matches(clone, theirs, *arguments)
+
+
+def test_a_tensor_fill_value_gets_gradients(target):
+    pair, arguments = make_pair("GATConv", target, edge_dim=3), inputs(3)
+    fill = torch.randn(3)
+    for conv in pair:
+        conv.fill_value = torch.nn.Parameter(place(fill, conv))
+    assert "fill_value" in outcome(pair[0], *arguments)
+    assert_matches(*pair, *arguments)
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
+def test_edge_attr_may_be_flat_or_absent(name, target):
+    pair, (x, edge_index, edge_attr) = make_pair(name, target, edge_dim=1), inputs(1)
+    assert_matches(*pair, x, edge_index, edge_attr.flatten())
+    assert_matches(*pair, x, edge_index)
+
+
+@pytest.mark.parametrize("form", ["int32", "strided", "expanded", "EdgeIndex", "missorted", "Graph"])
+def test_forms_of_edge_index(layer, form, target):
+    ours, theirs = make_pair(layer, target)
+    x, edge_index, _ = inputs()
+    edge_index = edge_index[:, :1].expand(2, 7) if form == "expanded" else edge_index
+    there = edge_index.to(target.device)
+    given = {
+        "int32": lambda: there.int(),
+        "strided": lambda: there.t().contiguous().t(),
+        "expanded": lambda: there[:, :1].expand(2, 7),
+        "EdgeIndex": lambda: EdgeIndex(there, sparse_size=(NODES, NODES)),
+        "missorted": lambda: EdgeIndex(there, sparse_size=(NODES, NODES), sort_order="col"),
+        "Graph": lambda: Graph(there, NODES),
+    }[form]()
+    found = outcome(ours, x, given, return_attention_weights=True)
+    assert_close(found, outcome(theirs, x, edge_index, return_attention_weights=True))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+@pytest.mark.parametrize("edge_dim", [None, 3])
+def test_sparse_adjacency(layer, layout, edge_dim, target):
+    options = {} if layer == "TransformerConv" else {"fill_value": 0.5}
+    ours, theirs = make_pair(layer, target, edge_dim=edge_dim, **options)
+    x, edge_index, _ = inputs()
+    entries = edge_index.flip(0).unique(dim=1)
+    values = torch.randn(entries.size(1), *([edge_dim] if edge_dim else []))
+    adjacency = torch.sparse_coo_tensor(entries, values, (NODES, NODES, *values.shape[1:])).coalesce()
+    if layout == torch.sparse_csr:
+        ptr = torch.searchsorted(entries[0].contiguous(), torch.arange(NODES + 1))
+        adjacency = torch.sparse_csr_tensor(ptr, entries[1].contiguous(), values, adjacency.shape)
+    expected = outcome(theirs, x, entries.flip(0), values if edge_dim else None)
+    expected.pop("input 2", None)
+    assert_close(outcome(ours, x, adjacency), expected)
+    if not edge_dim:
+        assert_matches(ours, theirs, x, adjacency, return_attention_weights=True)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_sparse_features(layer, layout, target):
+    ours, theirs = make_pair(layer, target)
+    x, edge_index, _ = inputs()
+    x = x * (x > 0)
+    expected = outcome(theirs, x, edge_index)
+    del expected["input 0"]
+    assert_close(outcome(ours, x.to_sparse(layout=layout), edge_index), expected)
+
+
+def test_strided_features_and_gradients(layer, target):
+    ours, theirs = make_pair(layer, target, edge_dim=3)
+    x, edge_index, edge_attr = inputs(3)
+
+    def call(conv):
+        return outcome(
+            conv,
+            x.t().contiguous(),
+            edge_index,
+            edge_attr.t().contiguous(),
+            call=lambda a, b, c: conv(a.t(), b, c.t()).t().sum(0),
+        )
+
+    assert_close(call(ours), call(theirs))
+
+
+@pytest.mark.parametrize("aggr", ["mean", "max"])
+def test_other_aggregations(layer, aggr):
+    ours, theirs = make_pair(layer, AUTO, aggr=aggr)
+    arguments = inputs()
+    assert ours.choose_backend(arguments[0]) == ("scatter", f"aggr is {aggr}, not a plain sum")
+    assert_matches(ours, theirs, *arguments)
+
+
+HOOKS = [
+    f"{step}_forward{when}"
+    for step in ("propagate", "message", "aggregate", "edge_update")
+    for when in ("", "_pre")
+]
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_hooks_run_and_take_effect(layer, hook):
+    pair, calls = make_pair(layer, AUTO), []
+
+    def record(module, arguments, output=None):
+        calls.append(module)
+        return None if output is None else 2 * output
+
+    handles = [getattr(conv, f"register_{hook}_hook")(record) for conv in pair]
+    arguments = inputs()
+    assert_matches(*pair, *arguments, return_attention_weights=True)
+    assert calls.count(pair[0]) == calls.count(pair[1])
+    handles[0].remove()
+    assert pair[0].choose_backend(arguments[0]).backend == "numba"
+
+
+def test_overridden_steps_are_used():
+    class Steps:
+        def message(self, x_j, alpha):
+            return super().message(x_j, alpha).tanh()
+
+        def edge_update(self, alpha_j, alpha_i, edge_attr, index, ptr, dim_size):
+            return super().edge_update(alpha_j, 2 * alpha_i, edge_attr, index, ptr, dim_size)
+
+    ours, theirs = (
+        type("Sub", (Steps, base), {})(FEATURES, 4, heads=2).double() for base in (GATConv, pyg.GATConv)
+    )
+    ours.load_state_dict(theirs.state_dict())
+    assert_matches(ours, theirs, *inputs())
+    ours.backend = "numba"
+    with pytest.raises(RuntimeError, match="edge_update is overridden"):
+        ours(*place(inputs(), ours))
+
+
+def test_changed_attributes_take_effect(target):
+    pair, arguments = make_pair("GATConv", target), inputs()
+    arguments = arguments[0], arguments[1].to(target.device)
+    for name, value in (("negative_slope", 0.7), ("add_self_loops", False), ("add_self_loops", True)):
+        for conv in pair:
+            setattr(conv, name, value)
+        assert_matches(*pair, *arguments)
+
+
+@pytest.mark.parametrize("change", ["hook", "prune", "parametrise", "wrap"])
+def test_projections_are_called_as_modules(layer, change, target):
+    pair = make_pair(layer, target, (FEATURES, FEATURES), edge_dim=3)
+    for conv in pair:
+        for name, linear in list(conv.named_children()):
+            if name.startswith("lin"):
+                if change == "hook":
+                    linear.register_forward_hook(lambda _module, _inputs, output: output.tanh())
+                elif change == "prune":
+                    prune.l1_unstructured(linear, "weight", 0.5)
+                elif change == "parametrise":
+                    parametrize.register_parametrization(linear, "weight", torch.nn.Tanh())
+                else:
+                    setattr(conv, name, torch.nn.Sequential(linear, torch.nn.Tanh()))
+    assert_matches(*pair, *inputs(3))
+
+
+def test_in_place_operations_on_the_output(layer, target):
+    ours, theirs = make_pair(
+        layer, target, bias=False, **({"root_weight": False} if layer == "TransformerConv" else {})
+    )
+    arguments = inputs()
+    found, expected = (
+        outcome(c, *arguments, call=lambda *given, c=c: c(*given).relu_()) for c in (ours, theirs)
+    )
+    assert_close(found, expected)
+
+
+def test_loop_features_with_more_targets_than_sources(target):
+    ours, theirs = make_pair("GATConv", target, edge_dim=3)
+    edge_index = small_graph(10, NODES)
+    x, edge_attr = torch.randn(NODES, FEATURES), torch.randn(edge_index.size(1), 3)
+    found = ours(*place(((x[:10], x), edge_index, edge_attr), ours))
+    assert_close(found[:10], theirs(*place((x, edge_index, edge_attr), theirs))[:10])
+
+
+def test_attention_per_edge(layer, target):
+    ours, _ = make_pair(layer, target)
+    x, edge_index = place(inputs()[:2], ours)
+    _, returned = ours(x, edge_index, return_attention_weights=True)
+    per_edge = attention_per_edge(edge_index, returned)
+    for edge in edge_index.t().unique(dim=0):
+        here, there = (edge_index.t() == edge).all(1), (returned[0].t() == edge).all(1)
+        assert_close(per_edge[here].sum(0), returned[1][there].sum(0))
+    with pytest.raises(ValueError, match="not computed on this edge_index"):
+        attention_per_edge(edge_index.flip(0), returned)
+
+
+def test_a_batch_of_features_equals_a_loop(layer, target):
+    ours, theirs = make_pair(layer, target, edge_dim=3)
+    _, edge_index, edge_attr = inputs(3)
+    x = torch.randn(3, NODES, FEATURES)
+
+    def loop(x, *rest):
+        outs = [theirs(item, *rest, return_attention_weights=True) for item in x]
+        return torch.stack([out for out, _ in outs]), (
+            outs[0][1][0],
+            torch.stack([pair[1] for _, pair in outs]),
+        )
+
+    found = outcome(ours, x, edge_index, edge_attr, return_attention_weights=True)
+    assert_close(found, outcome(theirs, x, edge_index, edge_attr, call=loop))
+
+
+def test_declining_attention_returns_the_tensor(layer):
+    ours, _ = make_pair(layer, AUTO)
+    assert isinstance(ours(*place(inputs(), ours), return_attention_weights=False), torch.Tensor)
+
+
+def test_a_saved_state_dict_opens_in_both_libraries(layer):
+    ours, theirs = make_pair(layer, AUTO, edge_dim=3)
+    ours.reset_parameters()
+    torch.save(ours.state_dict(), stored := io.BytesIO())
+    stored.seek(0)
+    theirs.load_state_dict(torch.load(stored, weights_only=True), strict=True)
+    assert_matches(ours, theirs, *inputs(3))
