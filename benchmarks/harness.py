@@ -103,7 +103,7 @@ def measure(
     case, device = trial.case, trial.device
     expected, tolerance = trial.expected(), 3e-2 if case.autocast else 1e-4
     results: dict[str, dict[str, Any]] = {}
-    steps = dict(extra or {})
+    steps: dict[str, Step] = {}
     for name in names:
         contender = contenders.make(name, case, trial.size, trial.reference)
         if contender is None:
@@ -125,7 +125,7 @@ def measure(
             }
         if device.type == "cuda":
             torch.cuda.empty_cache()
-    for name, milliseconds in time_in_turns(steps, device, seconds).items():
+    for name, milliseconds in time_in_turns(steps | (extra or {}), device, seconds).items():
         results.setdefault(name, {})["ms"] = milliseconds
     return {
         "case": dataclasses.asdict(case),

@@ -1,6 +1,7 @@
 """Time and peak memory, for the demo and the benchmarks."""
 
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -48,6 +49,7 @@ def peak_bytes(step: Step, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler announces every start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
