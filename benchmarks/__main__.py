@@ -20,7 +20,9 @@ def main() -> None:
     parser.add_argument("--only", default="", help="keep the cases whose name contains this")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--data", default=os.environ.get("GAT_SPARSE_DATA", "data"), help="a writable folder of PyG datasets")
+    parser.add_argument(
+        "--data", default=os.environ.get("GAT_SPARSE_DATA", "data"), help="a writable folder of PyG datasets"
+    )
     parser.add_argument("--out", type=Path, default=Path("results/cpu.json"))
     parser.add_argument("--seconds", type=float, default=0.5, help="of timing for each contender in a case")
     arguments = parser.parse_args()

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 LAYERS = ("GATConv", "GATv2Conv", "TransformerConv")
 
@@ -31,9 +32,7 @@ class Case:
     @property
     def variant(self) -> str:
         words = {"autocast": "bf16", "attention": "returned attention", "averaged": "averaged heads"}
-        changed = [
-            field for field in dataclasses.fields(self)[5:] if getattr(self, field.name) != field.default
-        ]
+        changed = [field for field in dataclasses.fields(self)[5:] if getattr(self, field.name) != field.default]
         values = {field.name: getattr(self, field.name) for field in changed}
         return ", ".join(
             words.get(name, name) if value is True else f"{name} {value}" for name, value in values.items()
@@ -53,7 +52,7 @@ QUICK = HEADLINE + [
 ]
 
 _SHAPES = [(64, 1, 7), (64, 1, 64), (64, 2, 24), (256, 4, 64), (256, 6, 121), (256, 4, 256)]
-_OPTIONS = [
+_OPTIONS: list[dict[str, Any]] = [
     {"dropout": 0.6},
     {"edge_dim": 4},
     {"attention": True},
@@ -70,11 +69,7 @@ FULL = [
     *(Case("minesweeper", layer, *shape) for shape in _SHAPES for layer in LAYERS),
     *(Case("tolokers", "GATConv", *shape) for shape in _SHAPES[:4]),
     *(Case("tolokers", **option) for option in _OPTIONS),
-    *(
-        Case("tolokers", layer, **option)
-        for layer in LAYERS[1:]
-        for option in ({"inference": True}, *_OPTIONS[:2])
-    ),
+    *(Case("tolokers", layer, **option) for layer in LAYERS[1:] for option in ({"inference": True}, *_OPTIONS[:2])),
     *(Case("Cora", **option) for option in ({"batch": 16}, _OPTIONS[2], *_OPTIONS[7:9])),
     *(Case(graph, layer) for graph in ("molecules-1", "molecules-256", "blocks", "star") for layer in LAYERS),
     *(Case("molecules-32", layer, edge_dim=4) for layer in LAYERS),
@@ -104,9 +99,7 @@ GPU = [
     )
 ]
 # Turbo-GNN has no heads narrower than 32 channels.
-GPU_WIDE = [
-    Case(graph, layer, 128, 4, 32) for graph in ("tolokers", "arxiv-like", "reddit-like") for layer in LAYERS
-]
+GPU_WIDE = [Case(graph, layer, 128, 4, 32) for graph in ("tolokers", "arxiv-like", "reddit-like") for layer in LAYERS]
 
 TOY = [Case("toy", layer, 4, 2, 4) for layer in LAYERS]
 

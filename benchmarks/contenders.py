@@ -27,11 +27,7 @@ class Contender(NamedTuple):
 
 
 def make_pyg(case: Case) -> Module:
-    options: dict[str, Any] = {
-        "heads": case.heads,
-        "dropout": case.dropout,
-        "edge_dim": case.edge_dim or None,
-    }
+    options: dict[str, Any] = {"heads": case.heads, "dropout": case.dropout, "edge_dim": case.edge_dim or None}
     if case.layer == "GAT":
         return pyg.GAT(case.features, case.heads * case.channels, 2, case.channels, **options)
     return getattr(pyg, case.layer)(case.features, case.channels, concat=not case.averaged, **options)
@@ -59,10 +55,7 @@ def _pyg_interface(case: Case, size: Size, module: Module, ours: bool, compiled:
 
 def _with_torch_scatter(contender: Contender, enabled: bool) -> Contender:
     def call(*arguments: Any) -> Tensor:
-        installed, torch_geometric.typing.WITH_TORCH_SCATTER = (
-            torch_geometric.typing.WITH_TORCH_SCATTER,
-            enabled,
-        )
+        installed, torch_geometric.typing.WITH_TORCH_SCATTER = (torch_geometric.typing.WITH_TORCH_SCATTER, enabled)
         try:
             return contender.call(*arguments)
         finally:
@@ -79,9 +72,7 @@ def _dgl(case: Case, size: Size, layer: Any) -> Contender:
     import dgl
 
     options = {"attn_drop": case.dropout, "allow_zero_in_degree": True}
-    module = getattr(dgl.nn, case.layer)(case.features, case.channels, case.heads, **options).to(
-        layer.bias.device
-    )
+    module = getattr(dgl.nn, case.layer)(case.features, case.channels, case.heads, **options).to(layer.bias.device)
     if case.layer == "GATConv":
         weights = {"fc.weight": layer.lin.weight, "attn_l": layer.att_src, "attn_r": layer.att_dst}
         module.load_state_dict(module.state_dict() | weights)

@@ -6,13 +6,13 @@ import torch
 from torch_geometric.nn import Linear
 
 from benchmarks.harness import Trial
+from gat_sparse import Graph
 from gat_sparse.backends import numba
 from gat_sparse.backends.interface import Buffers, Call, Spec
 from gat_sparse.backends.numba.jit import inline
 from gat_sparse.backends.numba.pieces import AHEAD, find_piece, task_pieces
 from gat_sparse.backends.numba.tiles import Tiling
 from gat_sparse.backends.numba.vectors import Value, full
-from gat_sparse.graph.topology import Topology, snapshot
 from gat_sparse.measure import Step
 
 # How many feature rows a layer gathers for each edge: in inference, and in a training step.
@@ -22,7 +22,13 @@ GATHERS = {"GATConv": (1, 2), "GATv2Conv": (1, 4), "TransformerConv": (2, 6)}
 def bare_gather(spec: Spec, bits: int) -> Any:
     """Sums each piece's rows with the kernels' own tiles and prefetching, and nothing else."""
     width, tiling = spec.channels, Tiling(1, spec.channels, bits)
-    tiles, lanes, load_tile, store_tile, prefetch_tile = tiling.count, tiling.lanes, tiling.load, tiling.store, tiling.prefetch
+    tiles, lanes, load_tile, store_tile, prefetch_tile = (
+        tiling.count,
+        tiling.lanes,
+        tiling.load,
+        tiling.store,
+        tiling.prefetch,
+    )
 
     @inline
     def kernel(c: Value, task: int, _worker: int) -> None:
@@ -41,7 +47,7 @@ def bare_gather(spec: Spec, bits: int) -> Any:
 
 def gather_step(trial: Trial, passes: int) -> Step:
     width = trial.case.heads * trial.case.channels
-    topology = Topology(*snapshot(*trial.edge_indices[0]).unbind(), trial.size)
+    topology = Graph(trial.edge_indices[0], trial.size)._forward
     grouping = topology.grouping("numba", False, trial.case.layer != "TransformerConv")
     value = numba.empty(trial.x, (trial.size[0], width), torch.float32).normal_()
 
@@ -55,7 +61,9 @@ def gather_step(trial: Trial, passes: int) -> Step:
 
 def projection_step(trial: Trial) -> Step:
     """The layer's projections of the nodes as PyG runs them, with their gradients when training."""
-    linears = [module for name, module in trial.reference.named_children() if type(module) is Linear and name != "lin_edge"]
+    linears: list[Any] = [
+        module for name, module in trial.reference.named_children() if type(module) is Linear and name != "lin_edge"
+    ]
     grads = [torch.randn(*trial.x.shape[:-1], linear.out_channels) for linear in linears]
     leaves = [trial.x, *(parameter for linear in linears for parameter in linear.parameters())]
 

@@ -20,18 +20,7 @@ LARGE = ("reddit-like", "products-like")
 
 def run_tests(results: Results) -> None:
     workers = str(min(14, os.cpu_count() or 1))
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-k",
-        "cuda",
-        "-n",
-        workers,
-        "--tb=short",
-        "--disable-warnings",
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "cuda", "-n", workers, "--tb=short", "--disable-warnings"]
     done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     results.note(tests=done.stdout.strip().splitlines()[-1:])
     print(done.stdout + done.stderr if done.returncode else results.data["tests"][0], flush=True)
@@ -47,9 +36,7 @@ def run_case(case: cases.Case, root: str, device: torch.device, seconds: float, 
     if not case.inference:
         ours, times = row["results"]["triton"], gpu_kernels.kernel_times(gpu_kernels.our_step(trial))
         walking = times["aggregate"] + times["backpropagate"]
-        ours.update(
-            kernel_ms=times, share_of_bandwidth=gpu_kernels.gathered_bytes(trial) / walking / 1e6 / bandwidth
-        )
+        ours.update(kernel_ms=times, share_of_bandwidth=gpu_kernels.gathered_bytes(trial) / walking / 1e6 / bandwidth)
     return row
 
 
@@ -70,9 +57,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.25, help="of timing for each contender in a case")
     parser.add_argument("--skip-tests", action="store_true")
     parser.add_argument("--sweep", action="store_true", help="time other launch shapes instead of the peers")
-    parser.add_argument(
-        "--toy", action="store_true", help="tiny cases; with TRITON_INTERPRET=1 it needs no GPU"
-    )
+    parser.add_argument("--toy", action="store_true", help="tiny cases; with TRITON_INTERPRET=1 it needs no GPU")
     arguments = parser.parse_args()
     if not (torch.cuda.is_available() or (arguments.toy and not arguments.sweep)):
         parser.error("no CUDA GPU was found")
@@ -85,19 +70,15 @@ def main() -> None:
     results.note(copy_gb_per_s=bandwidth)
     print(f"copy bandwidth: {bandwidth:.0f} GB/s", flush=True)
     chosen = [
-        case
-        for case in (cases.TOY if arguments.toy else cases.GPU + cases.GPU_WIDE)
-        if arguments.only in str(case)
+        case for case in (cases.TOY if arguments.toy else cases.GPU + cases.GPU_WIDE) if arguments.only in str(case)
     ]
 
     if arguments.sweep:
-        tunings = [{}] + [{name: value} for name, values in gpu_kernels.SWEEP.items() for value in values]
+        tunings = [{}, *({name: value} for name, values in gpu_kernels.SWEEP.items() for value in values)]
         for row in gpu_kernels.sweep(chosen, tunings, arguments.data):
             results.add(row)
             print(
-                cases.Case(**row["case"]),
-                row["tuning"],
-                {name: round(ms, 3) for name, ms in row["kernel_ms"].items()},
+                cases.Case(**row["case"]), row["tuning"], {name: round(ms, 3) for name, ms in row["kernel_ms"].items()}
             )
         return
 

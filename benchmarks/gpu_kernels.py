@@ -19,13 +19,7 @@ from gat_sparse.measure import Step, time_in_turns
 
 KERNELS = ("score_nodes", "aggregate", "summarise", "backpropagate")
 REPEATS = 3
-SWEEP = {
-    "unroll": (2, 8),
-    "lane_bytes": (8, 32),
-    "warps": (2, 4),
-    "chunk": (128, 512),
-    "programs": (4096, 65536),
-}
+SWEEP = {"unroll": (2, 8), "lane_bytes": (8, 32), "warps": (2, 4), "chunk": (128, 512), "programs": (4096, 65536)}
 
 
 def copy_bandwidth(device: torch.device) -> float:

@@ -41,10 +41,7 @@ def molecules(count: int) -> Tensor:
     atom = torch.arange(1, ATOMS).expand(count, -1)
     ring = torch.randint(ATOMS - 5, (count, 2))
     bonds = torch.stack(
-        [
-            torch.cat([atom, ring], 1),
-            torch.cat([(atom - torch.randint_like(atom, 1, 4)).clamp(min=0), ring + 5], 1),
-        ]
+        [torch.cat([atom, ring], 1), torch.cat([(atom - torch.randint_like(atom, 1, 4)).clamp(min=0), ring + 5], 1)]
     )
     return to_undirected((bonds + ATOMS * torch.arange(count)[:, None]).flatten(1))
 
@@ -58,14 +55,10 @@ def _generate(name: str, root: str, device: torch.device) -> Workload:
         return Workload([molecules(count) for _ in range(MOLECULE_BATCHES)], count * ATOMS, count * ATOMS)
     if name == "blocks":  # as a neighbour sampler makes: 2,048 targets, listed first, with 15 neighbours each
         targets = torch.arange(2048).repeat_interleave(15)
-        return Workload(
-            [torch.stack([torch.randint_like(targets, 24_000), targets]) for _ in range(8)], 24_000, 2048
-        )
+        return Workload([torch.stack([torch.randint_like(targets, 24_000), targets]) for _ in range(8)], 24_000, 2048)
     if name == "star":
         rim = torch.arange(1, 300_000)
-        return Workload(
-            [to_undirected(torch.stack([rim, torch.zeros_like(rim)]))], len(rim) + 1, len(rim) + 1
-        )
+        return Workload([to_undirected(torch.stack([rim, torch.zeros_like(rim)]))], len(rim) + 1, len(rim) + 1)
     dataset = Planetoid(root, name) if name in ("Cora", "CiteSeer") else HeterophilousGraphDataset(root, name)
     return Workload([dataset[0].edge_index], dataset[0].num_nodes, dataset[0].num_nodes)
 

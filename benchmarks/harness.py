@@ -39,19 +39,13 @@ class Trial:
 
     @contextlib.contextmanager
     def mode(self) -> Iterator[None]:
-        with torch.set_grad_enabled(not self.case.inference):
-            with (
-                torch.autocast(self.device.type, torch.bfloat16)
-                if self.case.autocast
-                else contextlib.nullcontext()
-            ):
-                yield
+        precision = torch.autocast(self.device.type, torch.bfloat16) if self.case.autocast else contextlib.nullcontext()
+        with torch.set_grad_enabled(not self.case.inference), precision:
+            yield
 
     def forward(self, contender: Contender, edges: Any, count: int) -> Tensor:
         with self.mode():
-            return contender.call(
-                self.features, edges, None if self.edge_attr is None else self.edge_attr[:count]
-            )
+            return contender.call(self.features, edges, None if self.edge_attr is None else self.edge_attr[:count])
 
     def step(self, contender: Contender) -> Step:
         """Forward, and unless the case is inference, the gradients of `x` and of every weight."""
@@ -62,9 +56,7 @@ class Trial:
 
         def run() -> None:
             index = next(indices)
-            out = self.forward(
-                contender, contender.prepare(index.clone()) if always_new else seen, index.size(1)
-            )
+            out = self.forward(contender, contender.prepare(index.clone()) if always_new else seen, index.size(1))
             if not self.case.inference:
                 torch.autograd.grad(out, leaves, self.grad.to(out.dtype), allow_unused=True)
 
@@ -96,9 +88,7 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def measure(
-    trial: Trial, names: Sequence[str], seconds: float, extra: dict[str, Step] | None = None
-) -> dict[str, Any]:
+def measure(trial: Trial, names: Sequence[str], seconds: float, extra: dict[str, Step] | None = None) -> dict[str, Any]:
     """One row of results. The first of `names` is ours, and must work. `extra` steps are only timed."""
     case, device = trial.case, trial.device
     expected, tolerance = trial.expected(), 3e-2 if case.autocast else 1e-4
@@ -127,12 +117,7 @@ def measure(
             torch.cuda.empty_cache()
     for name, milliseconds in time_in_turns(steps | (extra or {}), device, seconds).items():
         results.setdefault(name, {})["ms"] = milliseconds
-    return {
-        "case": dataclasses.asdict(case),
-        "nodes": trial.size[0],
-        "edges": trial.edges,
-        "results": results,
-    }
+    return {"case": dataclasses.asdict(case), "nodes": trial.size[0], "edges": trial.edges, "results": results}
 
 
 def summary(row: dict[str, Any]) -> str:

@@ -17,16 +17,12 @@ PACKAGES = ("torch", "torch_geometric", "numba", "triton", "torch_scatter", "dgl
 def _processor() -> str:
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text().splitlines() if listing.exists() else []
-    return next(
-        (line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor()
-    )
+    return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor())
 
 
 class Results:
     def __init__(self, path: Path, device: torch.device) -> None:
-        installed = {
-            package.name.replace("-", "_"): package.version for package in importlib.metadata.distributions()
-        }
+        installed = {package.name.replace("-", "_"): package.version for package in importlib.metadata.distributions()}
         self.path = path
         self.data: dict[str, Any] = {
             "date": datetime.date.today().isoformat(),

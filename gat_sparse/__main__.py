@@ -29,9 +29,7 @@ def train_on_karate_club(device: torch.device) -> None:
         optimizer.step()
         if epoch in (1, 10, EPOCHS):
             accuracy = (logits.argmax(1) == club.y)[~club.train_mask].float().mean()
-            print(
-                f"  epoch {epoch:3}: loss {loss.item():.4f}, {accuracy:.0%} of the other members placed right"
-            )
+            print(f"  epoch {epoch:3}: loss {loss.item():.4f}, {accuracy:.0%} of the other members placed right")
 
 
 def compare_with_pyg(device: torch.device) -> None:

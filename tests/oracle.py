@@ -27,9 +27,7 @@ def dense_layer(conv, x, edge_index, edge_attr=None, kept=1.0):
         if edge_attr is not None:
             incident = (torch.arange(nodes)[:, None] == edge_index[1]).double()
             edge_attr = edge_attr[keep]
-            edge_attr = torch.cat(
-                [edge_attr, incident @ edge_attr / incident.sum(1, keepdim=True).clamp(min=1)]
-            )
+            edge_attr = torch.cat([edge_attr, incident @ edge_attr / incident.sum(1, keepdim=True).clamp(min=1)])
         edge_index = torch.cat([edge_index, torch.arange(nodes).repeat(2, 1)], 1)
     j, i = edge_index
     edge = 0 if edge_attr is None else heads(conv.lin_edge, edge_attr)
@@ -43,9 +41,7 @@ def dense_layer(conv, x, edge_index, edge_attr=None, kept=1.0):
         hidden = F.leaky_relu(messages + heads(conv.lin_r, x)[i] + edge, conv.negative_slope)
         logits, rest = (hidden * conv.att).sum(-1), conv.bias
     else:
-        logits = (heads(conv.lin_query, x)[i] * (heads(conv.lin_key, x)[j] + edge)).sum(
-            -1
-        ) / conv.out_channels**0.5
+        logits = (heads(conv.lin_query, x)[i] * (heads(conv.lin_key, x)[j] + edge)).sum(-1) / conv.out_channels**0.5
         messages, rest = heads(conv.lin_value, x)[j] + edge, conv.lin_skip(x)
 
     out, weights = dense_attention(logits, messages, i, nodes, kept)

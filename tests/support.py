@@ -23,12 +23,8 @@ def awkward_graph(sources=NODES, targets=NODES, hub=220):
     def draw(nodes, count):
         return torch.randint(nodes - 2, (count,), generator=generator)
 
-    source = torch.cat(
-        [draw(sources, 50), draw(sources, hub), torch.full((hub,), 2), torch.tensor([3, 3, 4, 5, 5])]
-    )
-    target = torch.cat(
-        [draw(targets, 50), torch.full((hub,), 1), draw(targets, hub), torch.tensor([3, 3, 4, 6, 6])]
-    )
+    source = torch.cat([draw(sources, 50), draw(sources, hub), torch.full((hub,), 2), torch.tensor([3, 3, 4, 5, 5])])
+    target = torch.cat([draw(targets, 50), torch.full((hub,), 1), draw(targets, hub), torch.tensor([3, 3, 4, 6, 6])])
     return torch.stack([source, target])[:, torch.randperm(len(source), generator=generator)]
 
 
@@ -56,9 +52,7 @@ def place(value, module):
         return value
     if not value.is_floating_point():
         return value.to(weight.device)
-    return (
-        value.detach().to(weight.device, weight.dtype).clone().requires_grad_(value.layout == torch.strided)
-    )
+    return value.detach().to(weight.device, weight.dtype).clone().requires_grad_(value.layout == torch.strided)
 
 
 def leaves(value):
@@ -105,12 +99,7 @@ def assert_close(found, expected, tolerance=None):
     else:
         tolerance = tolerance or TOLERANCES[found.dtype]
         found, expected = (tensor.detach().cpu().to_dense().double() for tensor in (found, expected))
-        scale = max(
-            [
-                1.0,
-                *expected.nan_to_num(0, 0, 0).abs().flatten().topk(min(1, expected.numel())).values.tolist(),
-            ]
-        )
+        scale = max([1.0, *expected.nan_to_num(0, 0, 0).abs().flatten().topk(min(1, expected.numel())).values.tolist()])
         torch.testing.assert_close(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 

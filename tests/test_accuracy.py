@@ -25,9 +25,7 @@ def leaves_for(target, many):
 
 def through_pyg(source_scores, target_scores, values, edge_index, edge_logits):
     j, i = edge_index
-    weights = softmax(
-        F.leaky_relu(source_scores[j] + target_scores[i], 0.2) + edge_logits, i, num_nodes=len(values)
-    )
+    weights = softmax(F.leaky_relu(source_scores[j] + target_scores[i], 0.2) + edge_logits, i, num_nodes=len(values))
     return scatter(weights[..., None] * values[j], i, dim_size=len(values)), weights
 
 
@@ -52,9 +50,7 @@ def test_a_million_neighbours_within_the_error_bound(logits, target):
 
     exact, weights = run(through_pyg, "cpu", torch.float64)
     pygs, _ = run(through_pyg, target.device, torch.float32)
-    ours, _ = run(
-        lambda *given: (graph_attention(*given, backend=target.backend), None), target.device, torch.float32
-    )
+    ours, _ = run(lambda *given: (graph_attention(*given, backend=target.backend), None), target.device, torch.float32)
 
     weights, size = weights.detach(), leaves[2].abs().double()
     out_terms = scatter(weights[..., None] * size[j], i)
@@ -70,11 +66,7 @@ def test_layers_on_a_hub_are_as_close_as_pygs(layer, fused):
     edge_index = star(leaves_for(fused, 200_000))
     arguments = torch.randn(int(edge_index.max()) + 1, FEATURES), edge_index
     ours, theirs = make_pair(layer, fused, dtype=torch.float32)
-    found, exact, pygs = (
-        outcome(ours, *arguments),
-        outcome(theirs, *arguments),
-        outcome(theirs.float(), *arguments),
-    )
+    found, exact, pygs = (outcome(ours, *arguments), outcome(theirs, *arguments), outcome(theirs.float(), *arguments))
     largest = max(value.abs().max() for value in exact.values())
     for name, truth in exact.items():
         error, pygs_error = ((other[name].cpu() - truth).abs().max() for other in (found, pygs))
@@ -118,8 +110,6 @@ def test_a_lone_node_keeps_what_is_not_finite_to_itself(layer, target):
     ours, _ = make_pair(layer, target, dtype=torch.float32, bias=False, **options)
     x, edge_index = torch.randn(4, FEATURES), torch.tensor([[0, 1, 2, 0], [1, 0, 0, 2]])
     if layer != "GATConv":  # GAT scores every node, so there PyG's gradients overflow too
-        x[3] = (
-            3e38 * next(p for name, p in ours.named_parameters() if name.endswith("weight"))[0].sign().cpu()
-        )
+        x[3] = 3e38 * next(p for name, p in ours.named_parameters() if name.endswith("weight"))[0].sign().cpu()
     found = outcome(ours, x, edge_index, call=lambda *given: ours(*given).square().sum(1).sqrt())
     assert all(value.isfinite().all() for value in found.values() if value is not None)

@@ -109,9 +109,7 @@ def test_sizes_past_the_limit_are_refused_at_once(fused):
 
 def test_a_named_backend_says_why_it_declines():
     ours, _ = make_pair("GATConv", Target("triton", "cpu"), dtype=torch.float64)
-    with pytest.raises(
-        RuntimeError, match=r'backend="triton" cannot serve this call: .*(fp64|on cpu|not installed)'
-    ):
+    with pytest.raises(RuntimeError, match=r'backend="triton" cannot serve this call: .*(fp64|on cpu|not installed)'):
         ours(X.double(), EDGES)
 
 

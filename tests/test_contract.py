@@ -14,16 +14,7 @@ from torch_geometric import nn as pyg
 import gat_sparse
 from gat_sparse import GATConv, Graph, attention_per_edge
 from tests.conftest import Target
-from tests.support import (
-    FEATURES,
-    NODES,
-    assert_close,
-    assert_matches,
-    make_pair,
-    outcome,
-    place,
-    small_graph,
-)
+from tests.support import FEATURES, NODES, assert_close, assert_matches, make_pair, outcome, place, small_graph
 
 AUTO = Target("auto", "cpu")
 
@@ -35,16 +26,10 @@ def inputs(edge_dim=None):
 
 def test_signatures(layer):
     def described(function):
-        return [
-            (p.name, p.default)
-            for p in inspect.signature(function).parameters.values()
-            if p.name != "backend"
-        ]
+        return [(p.name, p.default) for p in inspect.signature(function).parameters.values() if p.name != "backend"]
 
     for method in ("__init__", "forward"):
-        assert described(getattr(getattr(gat_sparse, layer), method)) == described(
-            getattr(getattr(pyg, layer), method)
-        )
+        assert described(getattr(getattr(gat_sparse, layer), method)) == described(getattr(getattr(pyg, layer), method))
 
 
 @pytest.mark.parametrize("in_channels", [5, (5, 6)])
@@ -60,9 +45,7 @@ def test_a_seed_gives_pygs_parameters_in_pygs_order(layer, in_channels, rich):
     assert repr(ours) == repr(theirs)
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert list(dict(ours.named_parameters())) == list(dict(theirs.named_parameters()))
-    assert all(
-        torch.equal(mine, other) for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True)
-    )
+    assert all(torch.equal(mine, other) for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True))
     theirs.load_state_dict(ours.state_dict(), strict=True)
 
 
@@ -178,9 +161,7 @@ def test_other_aggregations(layer, aggr):
 
 
 HOOKS = [
-    f"{step}_forward{when}"
-    for step in ("propagate", "message", "aggregate", "edge_update")
-    for when in ("", "_pre")
+    f"{step}_forward{when}" for step in ("propagate", "message", "aggregate", "edge_update") for when in ("", "_pre")
 ]
 
 
@@ -208,9 +189,7 @@ def test_overridden_steps_are_used():
         def edge_update(self, alpha_j, alpha_i, edge_attr, index, ptr, dim_size):
             return super().edge_update(alpha_j, 2 * alpha_i, edge_attr, index, ptr, dim_size)
 
-    ours, theirs = (
-        type("Sub", (Steps, base), {})(FEATURES, 4, heads=2).double() for base in (GATConv, pyg.GATConv)
-    )
+    ours, theirs = (type("Sub", (Steps, base), {})(FEATURES, 4, heads=2).double() for base in (GATConv, pyg.GATConv))
     ours.load_state_dict(theirs.state_dict())
     assert_matches(ours, theirs, *inputs())
     ours.backend = "numba"
@@ -249,9 +228,7 @@ def test_in_place_operations_on_the_output(layer, target):
         layer, target, bias=False, **({"root_weight": False} if layer == "TransformerConv" else {})
     )
     arguments = inputs()
-    found, expected = (
-        outcome(c, *arguments, call=lambda *given, c=c: c(*given).relu_()) for c in (ours, theirs)
-    )
+    found, expected = (outcome(c, *arguments, call=lambda *given, c=c: c(*given).relu_()) for c in (ours, theirs))
     assert_close(found, expected)
 
 
@@ -282,10 +259,7 @@ def test_a_batch_of_features_equals_a_loop(layer, target):
 
     def loop(x, *rest):
         outs = [theirs(item, *rest, return_attention_weights=True) for item in x]
-        return torch.stack([out for out, _ in outs]), (
-            outs[0][1][0],
-            torch.stack([pair[1] for _, pair in outs]),
-        )
+        return torch.stack([out for out, _ in outs]), (outs[0][1][0], torch.stack([pair[1] for _, pair in outs]))
 
     found = outcome(ours, x, edge_index, edge_attr, return_attention_weights=True)
     assert_close(found, outcome(theirs, x, edge_index, edge_attr, call=loop))

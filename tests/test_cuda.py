@@ -8,16 +8,7 @@ import torch
 
 from gat_sparse import Graph, graph_attention
 from tests.conftest import HAS_GPU, Target
-from tests.support import (
-    FEATURES,
-    NODES,
-    assert_close,
-    assert_matches,
-    awkward_graph,
-    make_pair,
-    outcome,
-    place,
-)
+from tests.support import FEATURES, NODES, assert_close, assert_matches, awkward_graph, make_pair, outcome, place
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA GPU")
 GPU = Target("triton", "cuda")
@@ -37,8 +28,7 @@ def counted_syncs():
 def step_inputs(conv, edge_dim):
     edge_index = awkward_graph()
     return place(
-        (torch.randn(NODES, FEATURES), edge_index, edge_dim and torch.randn(edge_index.size(1), edge_dim)),
-        conv,
+        (torch.randn(NODES, FEATURES), edge_index, edge_dim and torch.randn(edge_index.size(1), edge_dim)), conv
     )
 
 
@@ -115,9 +105,7 @@ def test_a_grouping_made_on_one_stream_serves_another():
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_runs_on_the_tensors_device_not_the_current_one(layer):
-    assert_matches(
-        *make_pair(layer, Target("triton", "cuda:1")), torch.randn(NODES, FEATURES), awkward_graph()
-    )
+    assert_matches(*make_pair(layer, Target("triton", "cuda:1")), torch.randn(NODES, FEATURES), awkward_graph())
 
 
 @pytest.mark.parametrize(("heads", "channels"), [(8, 8), (1, 7), (4, 64)])

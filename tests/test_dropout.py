@@ -26,15 +26,9 @@ def factors(target, edge_index, seed, heads=2, dropout=0.4, loops=False):
 def test_matches_the_dense_formula_under_the_same_mask(layer, edge_dim, attention, fused):
     ours, theirs = make_pair(layer, fused, edge_dim=edge_dim, dropout=0.5)
     edge_index, loops = awkward_graph(), layer != "TransformerConv"
-    arguments = (
-        torch.randn(NODES, FEATURES),
-        edge_index,
-        edge_dim and torch.randn(edge_index.size(1), edge_dim),
-    )
+    arguments = (torch.randn(NODES, FEATURES), edge_index, edge_dim and torch.randn(edge_index.size(1), edge_dim))
     torch.manual_seed(5)
-    kept = factors(
-        fused, edge_index, torch.randint(2**63 - 1, (1,), device=fused.device), dropout=0.5, loops=loops
-    )
+    kept = factors(fused, edge_index, torch.randint(2**63 - 1, (1,), device=fused.device), dropout=0.5, loops=loops)
     if loops:
         kept = kept[torch.cat([edge_index[0] != edge_index[1], torch.ones(NODES, dtype=torch.bool)])]
     oracle = functools.partial(dense_layer, theirs, kept=kept)

@@ -19,9 +19,7 @@ def test_hand_computed(target):
     values = torch.tensor([10.0, 20.0, 40.0], device=target.device).view(3, 1, 1)
     scores = torch.tensor([[0.0], [math.log(2)], [0.0]], device=target.device)
     logits = torch.tensor([1.0, 1.5, 0.0, 0.0], device=target.device).log()
-    out = graph_attention(
-        scores, torch.zeros_like(scores), values, edge_index, logits, backend=target.backend
-    )
+    out = graph_attention(scores, torch.zeros_like(scores), values, edge_index, logits, backend=target.backend)
     assert_close(out.flatten(), torch.tensor([(10 + 3 * 20) / 4, 0, 0]))
 
 
@@ -37,19 +35,13 @@ def test_matches_the_dense_formula(logits_shape, loops, target):
     arguments = torch.randn(24, 2), torch.randn(10, 2), torch.randn(24, 2, 4), edge_index, edge_logits
 
     def dense(source_scores, target_scores, values, edge_index, edge_logits):
-        extra = (
-            torch.zeros(edge_index.size(1), 1)
-            if edge_logits is None
-            else edge_logits.view(len(edge_logits), -1)
-        )
+        extra = torch.zeros(edge_index.size(1), 1) if edge_logits is None else edge_logits.view(len(edge_logits), -1)
         if loops:
             keep = edge_index[0] != edge_index[1]
             edge_index = torch.cat([edge_index[:, keep], torch.arange(10).repeat(2, 1)], 1)
             extra = F.pad(extra[keep], (0, 0, 0, 10))
         j, i = edge_index
-        return dense_attention(
-            F.leaky_relu(source_scores[j] + target_scores[i], 0.1) + extra, values[j], i, 10
-        )[0]
+        return dense_attention(F.leaky_relu(source_scores[j] + target_scores[i], 0.1) + extra, values[j], i, 10)[0]
 
     options = {"negative_slope": 0.1, "add_self_loops": loops, "backend": target.backend}
     found = outcome(holder(target.device, target.exact_dtype), *arguments, call=graph_attention, **options)
@@ -68,10 +60,6 @@ def test_matches_the_dense_formula(logits_shape, loops, target):
     ],
 )
 def test_bad_arguments_are_named(name, bad, error):
-    good = {
-        "source_scores": torch.zeros(3, 2),
-        "target_scores": torch.zeros(3, 2),
-        "values": torch.zeros(3, 2, 4),
-    }
+    good = {"source_scores": torch.zeros(3, 2), "target_scores": torch.zeros(3, 2), "values": torch.zeros(3, 2, 4)}
     with pytest.raises(error, match=name):
         graph_attention(**{**good, "edge_index": torch.tensor([[0, 1], [1, 2]]), name: bad})

@@ -23,9 +23,7 @@ def topology_of(edge_index, backend="numba"):
 def test_grouping_is_a_stable_sort(loops, fused):
     edges = 3000 if fused.interpreted else 300_000
     key, other = torch.randint(1500, (edges,)), torch.randint(30, (edges,))
-    grouping = backends.load(fused.backend).group(
-        key.int().to(fused.device), other.int().to(fused.device), 1502, loops
-    )
+    grouping = backends.load(fused.backend).group(key.int().to(fused.device), other.int().to(fused.device), 1502, loops)
     rows = torch.cat([key.masked_fill((key == other) & (loops > 0), 1502), torch.arange(loops)])
     rows, order = rows.sort(stable=True)
     assert torch.equal(grouping.ptr.cpu(), torch.searchsorted(rows, torch.arange(1503)))
@@ -59,12 +57,10 @@ def test_a_changed_edge_index_is_never_answered_from_the_cache(route, fused):
         if route == "swap":  # the same edges in another order
             edge_index.data[:, :2] = edge_index[:, [1, 0]]
         else:
-            {"data": lambda: edge_index.data, "numpy": edge_index.numpy}.get(route, lambda: edge_index)()[
-                1, -1
-            ] = NODES - 1
-        found, expected = (
-            c(*place((x, edge_index), c), return_attention_weights=True) for c in (ours, theirs)
-        )
+            {"data": lambda: edge_index.data, "numpy": edge_index.numpy}.get(route, lambda: edge_index)()[1, -1] = (
+                NODES - 1
+            )
+        found, expected = (c(*place((x, edge_index), c), return_attention_weights=True) for c in (ours, theirs))
         assert_close(found[0], expected[0])
         assert_close(found[1][1], expected[1][1])
         edge_index.data[0, 0] += 2**32  # equal to the cached copy in its low 32 bits
@@ -111,33 +107,22 @@ def test_ten_thousand_batches_leave_memory_flat(batches):
         edge_index = pool[:, k : k + 50] if batches == "slices" else pool[:, k : k + 50].clone()
         kept += [edge_index] if batches == "kept" else []
         conv(x, edge_index)
-    assert (
-        alive() - before
-        <= {"fresh": 1, "kept": cache.MOST_ENTRIES, "slices": cache.MOST_PER_STORAGE}[batches]
-    )
+    assert alive() - before <= {"fresh": 1, "kept": cache.MOST_ENTRIES, "slices": cache.MOST_PER_STORAGE}[batches]
 
 
 @pytest.mark.parametrize(("heads", "channels", "edge_dim"), [(8, 8, None), (4, 256, None), (8, 8, 3)])
 def test_memory_an_edge(layer, heads, channels, edge_dim, fused):
     if fused.interpreted:
         pytest.skip("too many edges for the interpreter")
-    ours, _ = make_pair(
-        layer, fused, FEATURES, channels, torch.float32, heads=heads, dropout=0.5, edge_dim=edge_dim
-    )
+    ours, _ = make_pair(layer, fused, FEATURES, channels, torch.float32, heads=heads, dropout=0.5, edge_dim=edge_dim)
 
     def peak(edges):
-        given = (
-            torch.randn(500, FEATURES),
-            torch.randint(500, (2, edges)),
-            edge_dim and torch.randn(edges, edge_dim),
-        )
+        given = (torch.randn(500, FEATURES), torch.randint(500, (2, edges)), edge_dim and torch.randn(edges, edge_dim))
         x, edge_index, edge_attr = place(given, ours)
         return peak_bytes(lambda: ours(x, edge_index.view(2, -1), edge_attr).sum().backward(), x.device)
 
     peak(100)
-    allowed = (32 if fused.device == "cpu" else 64) + (
-        4 * 4 * heads if edge_dim else 0
-    )  # a GPU sorts with scratch
+    allowed = (32 if fused.device == "cpu" else 64) + (4 * 4 * heads if edge_dim else 0)  # a GPU sorts with scratch
     assert 8 < (peak(600_000) - peak(200_000)) / 400_000 <= allowed
 
 
@@ -147,20 +132,14 @@ def test_a_graph_is_a_private_copy(device):
     edge_index.zero_()
     graph.edge_index.zero_()
     for same in (graph, copy.deepcopy(graph), pickle.loads(pickle.dumps(graph)), graph.to("cpu")):
-        assert (same.edge_index.tolist(), same.size, same.num_edges) == (
-            original,
-            (NODES, NODES),
-            len(original[0]),
-        )
+        assert (same.edge_index.tolist(), same.size, same.num_edges) == (original, (NODES, NODES), len(original[0]))
     assert graph.to(device) is graph
 
 
 def test_a_graph_serves_both_flows(layer, target):
     ours, _ = make_pair(layer, target, flow="target_to_source")
     x, edge_index = (torch.randn(10, FEATURES), torch.randn(NODES, FEATURES)), small_graph(NODES, 10)
-    assert_close(
-        outcome(ours, x, Graph(edge_index.to(target.device), (NODES, 10))), outcome(ours, x, edge_index)
-    )
+    assert_close(outcome(ours, x, Graph(edge_index.to(target.device), (NODES, 10))), outcome(ours, x, edge_index))
 
 
 def test_a_graph_checks_its_input():

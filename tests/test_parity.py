@@ -37,20 +37,12 @@ LOOP_OPTIONS = [
     {"negative_slope": -1.5},
     {"residual": True},
     {"residual": True, "concat": False},
-    *(
-        {"edge_dim": 3, "fill_value": fill}
-        for fill in (0.5, "add", "max", "min", torch.tensor([1.0, 2.0, -1.0]))
-    ),
+    *({"edge_dim": 3, "fill_value": fill} for fill in (0.5, "add", "max", "min", torch.tensor([1.0, 2.0, -1.0]))),
 ]
 OPTIONS = {
     "GATConv": SHARED_OPTIONS + LOOP_OPTIONS,
     "GATv2Conv": [*SHARED_OPTIONS, *LOOP_OPTIONS, {"share_weights": True}],
-    "TransformerConv": [
-        *SHARED_OPTIONS,
-        {"beta": True},
-        {"beta": True, "concat": False},
-        {"root_weight": False},
-    ],
+    "TransformerConv": [*SHARED_OPTIONS, {"beta": True}, {"beta": True, "concat": False}, {"root_weight": False}],
 }
 
 
@@ -76,9 +68,7 @@ def test_dense_formula(layer, edge_dim, target):
     assert_close(outcome(ours, *arguments, return_attention_weights=True), expected)
 
 
-@pytest.mark.parametrize(
-    ("heads", "channels"), [(1, 1), (1, 7), (8, 8), (3, 24), (17, 2), (6, 121), (1, 1100)]
-)
+@pytest.mark.parametrize(("heads", "channels"), [(1, 1), (1, 7), (8, 8), (3, 24), (17, 2), (6, 121), (1, 1100)])
 def test_any_shape(layer, heads, channels, fused):
     edge_dim = 2 if heads in (3, 6) else None
     pair = make_pair(layer, fused, FEATURES, channels, torch.float32, heads=heads, edge_dim=edge_dim)
@@ -135,9 +125,7 @@ def test_inference_gives_the_training_result(layer, target):
 
 def test_gradient_through_attention_alone(layer, target):
     def attention_of(conv):
-        return outcome(
-            conv, *arguments, call=lambda *given: conv(*given, return_attention_weights=True)[1][1]
-        )
+        return outcome(conv, *arguments, call=lambda *given: conv(*given, return_attention_weights=True)[1][1])
 
     arguments = inputs()
     found, expected = map(attention_of, make_pair(layer, target))
@@ -159,9 +147,7 @@ def test_scatter_path_with_and_without_torch_scatter(layer, device, either_scatt
 def test_gradcheck(layer, backend, edge_dim, dropout):
     ours, _ = make_pair(layer, Target(backend, "cpu"), edge_dim=edge_dim, dropout=dropout)
     edge_index = small_graph(9, 9)
-    x, edge_attr = place(
-        (torch.randn(9, FEATURES), edge_dim and torch.randn(edge_index.size(1), edge_dim)), ours
-    )
+    x, edge_attr = place((torch.randn(9, FEATURES), edge_dim and torch.randn(edge_index.size(1), edge_dim)), ours)
     names, parameters = zip(*ours.named_parameters(), strict=True)
 
     def run(x, edge_attr, *parameters):

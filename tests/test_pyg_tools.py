@@ -15,16 +15,7 @@ import gat_sparse
 from gat_sparse import attention_per_edge, convert, record_attention
 from gat_sparse.nn.base import AttentionConv
 from tests.conftest import Target
-from tests.support import (
-    FEATURES,
-    NODES,
-    assert_close,
-    assert_matches,
-    make_pair,
-    outcome,
-    place,
-    small_graph,
-)
+from tests.support import FEATURES, NODES, assert_close, assert_matches, make_pair, outcome, place, small_graph
 
 AUTO = Target("auto", "cpu")
 RELATIONS = [("a", "to", "a"), ("a", "to", "b"), ("b", "to", "a")]
@@ -139,9 +130,7 @@ def test_attentive_fp(target):
 
 
 def test_hetero_conv(layer, target):
-    assert_hetero_matches(
-        *converted_pair(pyg.HeteroConv({r: bipartite_layer(pyg, layer) for r in RELATIONS}), target)
-    )
+    assert_hetero_matches(*converted_pair(pyg.HeteroConv({r: bipartite_layer(pyg, layer) for r in RELATIONS}), target))
 
 
 def test_to_hetero(layer, target):
@@ -162,12 +151,9 @@ def test_hetero_containers_still_refuse_self_loops():
 
 def test_sequential_on_loader_batches(layer, target):
     pair = [
-        pyg.Sequential("x, e", [(conv, "x, e -> x"), torch.nn.ELU(inplace=True)])
-        for conv in make_pair(layer, target)
+        pyg.Sequential("x, e", [(conv, "x, e -> x"), torch.nn.ELU(inplace=True)]) for conv in make_pair(layer, target)
     ]
-    for batch in DataLoader(
-        [Data(torch.randn(n, FEATURES), small_graph(n, n)) for n in (9, 12, 10)], batch_size=2
-    ):
+    for batch in DataLoader([Data(torch.randn(n, FEATURES), small_graph(n, n)) for n in (9, 12, 10)], batch_size=2):
         assert_matches(*pair, batch.x, batch.edge_index)
 
 
@@ -191,9 +177,7 @@ def explain(model, algorithm, *arguments):
 
 
 @pytest.mark.parametrize("subclass", [False, True])
-@pytest.mark.parametrize(
-    "algorithm", [AttentionExplainer(), GNNExplainer(epochs=3)], ids=["attention", "gnn"]
-)
+@pytest.mark.parametrize("algorithm", [AttentionExplainer(), GNNExplainer(epochs=3)], ids=["attention", "gnn"])
 def test_explainers_match_pyg_without_loops(layer, algorithm, subclass):
     ours, theirs = make_pair(layer, AUTO, dtype=torch.float32)
     if subclass:

@@ -78,11 +78,7 @@ check()
 
 def test_two_processes_fill_the_kernel_cache_and_a_third_compiles_nothing(tmp_path):
     with ThreadPoolExecutor(2) as pool:
-        list(
-            pool.map(
-                lambda heads: run_python(CHECK + f"check({heads})", NUMBA_CACHE_DIR=str(tmp_path)), (1, 2)
-            )
-        )
+        list(pool.map(lambda heads: run_python(CHECK + f"check({heads})", NUMBA_CACHE_DIR=str(tmp_path)), (1, 2)))
     log = run_python(CHECK + "check(1); check(2)", NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
     assert "data loaded" in log and "saved" not in log
 
@@ -93,12 +89,7 @@ def test_an_install_with_no_writable_cache(tmp_path):
         ROOT / "gat_sparse", tmp_path / "gat_sparse", ignore=shutil.ignore_patterns("__pycache__")
     )
     (blocked := package / "backends/numba/__pycache__").touch()
-    nowhere = {
-        "HOME": str(blocked),
-        "XDG_CACHE_HOME": str(blocked),
-        "NUMBA_CACHE_DIR": None,
-        "NUMBA_DEBUG_CACHE": "1",
-    }
+    nowhere = {"HOME": str(blocked), "XDG_CACHE_HOME": str(blocked), "NUMBA_CACHE_DIR": None, "NUMBA_DEBUG_CACHE": "1"}
     log = run_python(CHECK + "check(); print(gat_sparse.__file__)", cwd=tmp_path, **nowhere)
     assert log.strip() == str(package / "__init__.py")
 
@@ -106,10 +97,7 @@ def test_an_install_with_no_writable_cache(tmp_path):
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 processors")
 @pytest.mark.parametrize("processor", ["haswell", "generic"])
 def test_processors_without_avx512(processor):
-    assert (
-        run_python(CHECK + "check(3, 7); print('ok')", NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES="")
-        == "ok\n"
-    )
+    assert run_python(CHECK + "check(3, 7); print('ok')", NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES="") == "ok\n"
 
 
 def test_two_distributed_processes_give_the_gradients_of_one(tmp_path):
@@ -119,11 +107,7 @@ def test_two_distributed_processes_give_the_gradients_of_one(tmp_path):
         launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
         address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
         example = [ROOT / "docs/examples/distributed.py", "--epochs=1", f"--save={tmp_path / 'model.pt'}"]
-        variables = os.environ | {
-            "CUDA_VISIBLE_DEVICES": "",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "PYTHONPATH": str(ROOT),
-        }
+        variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
         subprocess.run([*launcher, *address, *example], env=variables, check=True, timeout=600)
         return torch.load(tmp_path / "model.pt")["gradients"]
 

@@ -13,17 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gat_sparse import Graph
 from tests.conftest import Target
-from tests.support import (
-    FEATURES,
-    NODES,
-    assert_close,
-    assert_matches,
-    leaves,
-    make_pair,
-    outcome,
-    place,
-    small_graph,
-)
+from tests.support import FEATURES, NODES, assert_close, assert_matches, leaves, make_pair, outcome, place, small_graph
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +27,7 @@ def inputs(edge_dim=None, nodes=NODES, extra_edges=0):
 
 
 def auto_pair(layer, device, **options):
-    return make_pair(
-        layer, Target("auto", device), dtype=torch.float32 if device == "cuda" else None, **options
-    )
+    return make_pair(layer, Target("auto", device), dtype=torch.float32 if device == "cuda" else None, **options)
 
 
 @pytest.mark.parametrize("form", ["edge_index", "edge features", "Graph"])
@@ -47,16 +35,12 @@ def auto_pair(layer, device, **options):
 def test_compiles_whole_on_the_fused_kernels_and_only_once(layer, form, fused):
     edge_dim = 3 if form == "edge features" else None
     ours, theirs = make_pair(layer, fused, edge_dim=edge_dim)
-    counter = torch._dynamo.testing.CompileCounterWithBackend(
-        "aot_eager" if fused.interpreted else "inductor"
-    )
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager" if fused.interpreted else "inductor")
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=counter)
     for nodes in (NODES, 31, 17):
         x, edge_index, edge_attr = inputs(edge_dim, nodes, nodes)
         edges = Graph(edge_index.to(fused.device), nodes) if form == "Graph" else edge_index
-        assert_close(
-            outcome(ours, x, edges, edge_attr, call=compiled), outcome(theirs, x, edge_index, edge_attr)
-        )
+        assert_close(outcome(ours, x, edges, edge_attr, call=compiled), outcome(theirs, x, edge_index, edge_attr))
     assert "gat_sparse.attend" in counter.graphs[-1].code
 
 
@@ -87,9 +71,7 @@ def test_compiled_backward_outlives_edges_made_inside(fused):
 def test_compiled_backward_with_saved_tensors_copied(fused):
     ours, theirs = make_pair("GATConv", fused)
     compiled, arguments = torch.compile(ours, fullgraph=True, backend="aot_eager"), inputs()
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: tensor.detach().clone(), lambda tensor: tensor
-    ):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
         assert_close(outcome(ours, *arguments, call=compiled), outcome(theirs, *arguments))
 
 
@@ -161,9 +143,7 @@ def test_second_derivatives_use_the_same_dropout_mask(layer, fused):
     ours, _ = make_pair(layer, fused, dropout=0.5)
     x, edge_index, _ = place(inputs(), ours)
     loss = ours(x, edge_index).square().sum()
-    assert_close(
-        *(torch.autograd.grad(loss, x, retain_graph=True, create_graph=again)[0] for again in (True, False))
-    )
+    assert_close(*(torch.autograd.grad(loss, x, retain_graph=True, create_graph=again)[0] for again in (True, False)))
 
 
 def through_duals(function, x):
@@ -221,9 +201,7 @@ def dynamic_shapes():
 @pytest.mark.parametrize("how", ["export", "trace"])
 def test_recorded_programs_serve_other_graphs(layer, how, either_scatter):
     ours, theirs = auto_pair(layer, "cpu", edge_dim=3)
-    example, other = (
-        tuple(leaf.detach() for leaf in place(given, ours)) for given in (inputs(3), inputs(3, 31, 9))
-    )
+    example, other = (tuple(leaf.detach() for leaf in place(given, ours)) for given in (inputs(3), inputs(3, 31, 9)))
     if how == "export":
         program = torch.export.export(ours, example, dynamic_shapes=dynamic_shapes()).module()
     else:

@@ -5,16 +5,7 @@ import torch
 from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
 
-from tests.support import (
-    FEATURES,
-    NODES,
-    assert_close,
-    assert_matches,
-    make_pair,
-    outcome,
-    place,
-    small_graph,
-)
+from tests.support import FEATURES, NODES, assert_close, assert_matches, make_pair, outcome, place, small_graph
 
 SparseTensor = pytest.importorskip("torch_sparse").SparseTensor
 

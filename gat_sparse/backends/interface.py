@@ -107,9 +107,7 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 class FusedBackend(Protocol):
     """Kernels trust their input: only `survey` may see an index that has not been checked."""
 
-    def survey(
-        self, source: Tensor, target: Tensor, size: tuple[int, int], known: Tensor | None
-    ) -> tuple[bool, bool]:
+    def survey(self, source: Tensor, target: Tensor, size: tuple[int, int], known: Tensor | None) -> tuple[bool, bool]:
         """Whether every index is within `size`, and whether the edges equal `known` (int32, [2, edges])."""
 
     def group(self, key: Tensor, other: Tensor, rows: int, loops: int) -> Grouping:

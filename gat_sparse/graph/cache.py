@@ -21,7 +21,7 @@ MOST_PER_STORAGE = 8  # slices of one long-lived tensor can be endless
 
 class _Entry(NamedTuple):
     topology: Topology
-    index: Tensor
+    copy: Tensor
     storage: weakref.ref[Any]  # its callback removes the entry
 
 
@@ -55,13 +55,13 @@ def look_up(backend: str, source: Tensor, target: Tensor, size: tuple[int, int])
     storage = source.untyped_storage()
     key = id(storage), source.storage_offset(), edges, size
     entry = _entries.get(key)
-    in_range, unchanged = backends.load(backend).survey(source, target, size, entry and entry.index)
+    in_range, unchanged = backends.load(backend).survey(source, target, size, entry and entry.copy)
     if not in_range:
         check_indices(source, target, size)
         raise RuntimeError("edge_index was changed while it was being checked")
     if entry is None or not unchanged:
         index = snapshot(source, target)
-        entry = _Entry(Topology(*index.unbind(), size), index, weakref.ref(storage, lambda _: _forget(key)))
+        entry = _Entry(Topology(index[0], index[1], size), index, weakref.ref(storage, lambda _: _forget(key)))
     _remember(key, entry)
     return entry.topology
 

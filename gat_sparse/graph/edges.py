@@ -1,6 +1,6 @@
 """One form for every kind of adjacency, and the way back for returned attention."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch_geometric.typing import SparseTensor
 from gat_sparse.graph.graph import Graph, check_edge_index
 from gat_sparse.graph.topology import Topology
 
-Adjacency = Tensor | Graph | SparseTensor
+Adjacency: TypeAlias = Tensor | Graph | SparseTensor
 
 
 class Edges(NamedTuple):
@@ -24,9 +24,7 @@ class Edges(NamedTuple):
 
 
 def is_matrix(adjacency: Adjacency) -> bool:
-    return isinstance(adjacency, SparseTensor) or (
-        isinstance(adjacency, Tensor) and adjacency.layout != torch.strided
-    )
+    return isinstance(adjacency, SparseTensor) or (isinstance(adjacency, Tensor) and adjacency.layout != torch.strided)
 
 
 def _read_matrix(matrix: Any) -> Edges:
@@ -47,9 +45,7 @@ def _read_matrix(matrix: Any) -> Edges:
         if ptr.size(0) != matrix.size(0) + 1 or not (
             (ptr.diff() >= 0).all() & (ptr[0] == 0) & (ptr[-1] == len(source))
         ):
-            raise ValueError(
-                "the adjacency's crow_indices must rise from 0 to its number of entries, one step a row"
-            )
+            raise ValueError("the adjacency's crow_indices must rise from 0 to its number of entries, one step a row")
         target = torch._convert_indices_from_csr_to_coo(ptr, source, out_int32=source.dtype == torch.int32)[0]
     if values is not None and values.dim() == 1:  # only vectors are features
         values = None
@@ -57,11 +53,7 @@ def _read_matrix(matrix: Any) -> Edges:
 
 
 def read_edges(
-    adjacency: Adjacency,
-    attr: Tensor | None,
-    sources: int,
-    targets: int | None,
-    reverse: bool = False,
+    adjacency: Adjacency, attr: Tensor | None, sources: int, targets: int | None, reverse: bool = False
 ) -> Edges:
     """Checks all but the indices. Without `targets`, the adjacency gives their number, or else `sources` does."""
     if isinstance(adjacency, Graph):
@@ -71,9 +63,7 @@ def read_edges(
         if reverse:
             raise ValueError('flow="target_to_source" does not apply to a sparse adjacency: pass adj_t.t()')
         if attr is not None:
-            raise ValueError(
-                "edge_attr has no defined order beside a sparse adjacency: store it as the values"
-            )
+            raise ValueError("edge_attr has no defined order beside a sparse adjacency: store it as the values")
         edges = _read_matrix(adjacency)
     elif isinstance(adjacency, Tensor):
         if isinstance(adjacency, EdgeIndex):  # its sort order is a claim that we do not rely on
@@ -85,9 +75,7 @@ def read_edges(
         source, target = (second, first) if reverse else (first, second)
         edges = Edges(source, target, (sources, sources if targets is None else targets), attr)
     else:
-        raise TypeError(
-            f"edge_index must be a tensor, a Graph or a SparseTensor, not {type(adjacency).__name__}"
-        )
+        raise TypeError(f"edge_index must be a tensor, a Graph or a SparseTensor, not {type(adjacency).__name__}")
 
     if edges.size[0] != sources or (targets is not None and edges.size[1] != targets):
         raise ValueError(
@@ -118,8 +106,6 @@ def attention_like(adjacency: Adjacency, index: Tensor, attention: Tensor, as_va
     shape = (*size, attention.size(1))
     if matrix.layout == torch.sparse_coo:
         entries = torch.stack([target, source])
-        return torch.sparse_coo_tensor(
-            entries, attention, shape, check_invariants=False
-        ).coalesce(), attention
+        return torch.sparse_coo_tensor(entries, attention, shape, check_invariants=False).coalesce(), attention
     ptr = torch._convert_indices_from_coo_to_csr(target, size[0], out_int32=source.dtype == torch.int32)
     return torch.sparse_csr_tensor(ptr, source, attention, shape, check_invariants=False), attention

@@ -71,11 +71,7 @@ class Graph:
 
     def to(self, device: torch.device | str | int) -> "Graph":
         source = self._forward.source
-        return (
-            self
-            if source[:0].to(device).device == source.device
-            else Graph(self.edge_index.to(device), self.size)
-        )
+        return self if source[:0].to(device).device == source.device else Graph(self.edge_index.to(device), self.size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph, (self.edge_index, self.size)

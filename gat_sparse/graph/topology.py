@@ -25,9 +25,7 @@ def check_indices(source: Tensor, target: Tensor, size: tuple[int, int]) -> None
         for k, index in enumerate(extremes):
             role, nodes = ("source", "target")[k // 2], size[k // 2]
             if not 0 <= index < nodes:
-                raise IndexError(
-                    f"edge_index holds the {role} index {index}, but there are {nodes} {role} nodes"
-                )
+                raise IndexError(f"edge_index holds the {role} index {index}, but there are {nodes} {role} nodes")
 
 
 def snapshot(source: Tensor, target: Tensor) -> Tensor:
@@ -47,9 +45,7 @@ class Topology:
     def claim_for_stream(self) -> None:
         """Keeps the edges' memory from being reused while work queued on the current stream may read it."""
         if self.source.is_cuda and not torch.cuda.is_current_stream_capturing():
-            self.source.record_stream(
-                torch.cuda.current_stream(self.source.device)
-            )  # `target` shares its memory
+            self.source.record_stream(torch.cuda.current_stream(self.source.device))  # `target` shares its memory
 
     def grouping(self, backend: str, by_source: bool, loops: bool) -> Grouping:
         stream = torch.cuda.current_stream(self.source.device) if self.source.is_cuda else None

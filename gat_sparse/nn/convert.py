@@ -42,11 +42,9 @@ def convert(model: Model, backend: str = "auto") -> Model:
     for name, module in model.named_modules():
         if type(module) in _REPLACEMENTS:
             adopt(module, backend)
-            module._converted = True  # type: ignore[assignment]
+            module._converted = True
         elif isinstance(module, tuple(_REPLACEMENTS)):
             skipped.append(f"{name or 'the model'} ({type(module).__name__})")
     if skipped:
-        warnings.warn(
-            f"convert left these subclasses of PyG's layers alone: {', '.join(skipped)}", stacklevel=2
-        )
+        warnings.warn(f"convert left these subclasses of PyG's layers alone: {', '.join(skipped)}", stacklevel=2)
     return model

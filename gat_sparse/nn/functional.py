@@ -47,9 +47,7 @@ def graph_attention(
         raise ValueError(f"target_scores must have shape [targets, {heads}], not {list(target_scores.shape)}")
     check_dropout(dropout)
     backend = routing.choose(backend, values).backend
-    edges = checked(
-        read_edges(edge_index, edge_logits, sources, target_scores.size(0)), backend, values.device
-    )
+    edges = checked(read_edges(edge_index, edge_logits, sources, target_scores.size(0)), backend, values.device)
     if edge_logits is not None:
         count = edges.source.size(0)
         if edge_logits.shape != (count,) and edge_logits.shape != (count, heads):
@@ -70,7 +68,5 @@ def graph_attention(
         "none",
         values.dtype,
     )
-    out, _ = attend(
-        Inputs(values.flatten(1), source_scores, target_scores, edge=edge_logits), edges, settings
-    )
+    out, _ = attend(Inputs(values.flatten(1), source_scores, target_scores, edge=edge_logits), edges, settings)
     return out.unflatten(1, (heads, channels))

@@ -1,14 +1,14 @@
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
 from torch_geometric.typing import OptTensor
 
 from gat_sparse.backends.scatter import additive_logits, node_scores
 from gat_sparse.graph.edges import Adjacency
 from gat_sparse.graph.loops import FillValue
-from gat_sparse.nn.base import Channels, Features, Messages, OptInt
-from gat_sparse.nn.linear import project, project_to_scores
+from gat_sparse.nn.base import Channels, Messages, OptInt, Projected, Route
+from gat_sparse.nn.checks import Features, Size
+from gat_sparse.nn.linear import Projection, project_to_scores
 from gat_sparse.nn.looped import LoopedConv
 from gat_sparse.ops.problem import Inputs
 
@@ -78,7 +78,7 @@ class GATConv(LoopedConv):
         x: Features,
         edge_index: Adjacency,
         edge_attr: Tensor | None = None,
-        size: tuple[int | None, int | None] | None = None,
+        size: Size = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
         """Returns `out`, or `(out, (edge_index, attention))` with the loops added and after dropout.
@@ -93,47 +93,43 @@ class GATConv(LoopedConv):
         """
         return self._run(x, edge_index, edge_attr, size, return_attention_weights)
 
-    def _linears(self) -> tuple[Module, Module]:
-        shared = self.lin
-        return (self.lin_src, self.lin_dst) if shared is None else (shared, shared)
+    def _projections(self, x_src: Tensor, x_dst: Tensor | None, fused: bool) -> list[Projection]:
+        lin = self.lin_src if self.lin is None else self.lin
+        # The fused path needs only the targets' scores, and gets those without their rows.
+        shared = x_dst is x_src and self.lin is not None
+        return [
+            (lin, x_src),
+            (None, None),
+            (self._lin_dst(), x_dst if shared or not fused else None),
+            (self.res, x_dst),
+        ]
 
-    def _fused_inputs(
-        self, x_src: Tensor, x_dst: Tensor | None, attr: Tensor | None, targets: int
-    ) -> tuple[str, Inputs]:
-        (lin, lin_target), att_target = self._linears(), self.att_dst
-        value, query = project(lin, x_src), None
-        if x_dst is None:
-            query, att_target = value.new_zeros(targets, self.heads), None
-        elif x_dst is not x_src or lin_target is not lin:
-            query, att_target = project_to_scores(lin_target, x_dst, att_target, "x"), None
-        edge = None if attr is None else project_to_scores(self.lin_edge, attr, self.att_edge, "edge_attr")
-        inputs = Inputs(value, None, query, self.att_src, att_target, edge, None, self._fused_bias())
-        return "none" if edge is None else "score", inputs
+    def _lin_dst(self) -> Any:
+        return self.lin_dst if self.lin is None else self.lin
 
-    def _pass_messages(
-        self, x_src: Tensor, x_dst: Tensor | None, messages: Messages
-    ) -> tuple[Tensor, Tensor]:
-        lin, lin_target = self._linears()
-        rows = self._by_head(project(lin, x_src))
-        target_rows: Tensor | None = rows
-        if x_dst is not x_src or lin_target is not lin:
-            target_rows = None if x_dst is None else self._by_head(project(lin_target, x_dst))
-        scores = (
-            node_scores(rows, self.att_src),
-            None if target_rows is None else node_scores(target_rows, self.att_dst),
-        )
-        if target_rows is None:  # `edge_updater` takes the number of targets from their scores
-            scores = scores[0], scores[0].new_zeros(messages.size[1], self.heads)
-        return self._weigh_and_sum((rows, target_rows), messages, self.att_src, alpha=scores)
+    def _fused_inputs(self, rows: Projected, x_dst: Tensor | None, route: Route) -> tuple[str, Inputs]:
+        query = att_target = edge = None
+        if rows.query is rows.value:
+            att_target = self.att_dst
+        elif x_dst is None:
+            query = rows.value.new_zeros(route.edges.size[1], self.heads)
+        else:
+            query = project_to_scores(self._lin_dst(), x_dst, self.att_dst, "x")
+        if route.attr is not None:
+            edge = project_to_scores(self.lin_edge, route.attr, self.att_edge, "edge_attr")
+        return "none" if edge is None else "score", Inputs(rows.value, None, query, self.att_src, att_target, edge)
+
+    def _pass_messages(self, rows: Projected, messages: Messages) -> tuple[Tensor, Tensor]:
+        sources, targets = self._by_head(rows.value), None if rows.query is None else self._by_head(rows.query)
+        source_scores = node_scores(sources, self.att_src)
+        if targets is None:  # `edge_updater` takes the number of targets from their scores
+            target_scores = source_scores.new_zeros(messages.edges.size[1], self.heads)
+        else:
+            target_scores = node_scores(targets, self.att_dst)
+        return self._weigh_and_sum((sources, targets), messages, self.att_src, alpha=(source_scores, target_scores))
 
     def edge_update(
-        self,
-        alpha_j: Tensor,
-        alpha_i: OptTensor,
-        edge_attr: OptTensor,
-        index: Tensor,
-        ptr: OptTensor,
-        dim_size: OptInt,
+        self, alpha_j: Tensor, alpha_i: OptTensor, edge_attr: OptTensor, index: Tensor, ptr: OptTensor, dim_size: OptInt
     ) -> Tensor:
         edge = None
         if edge_attr is not None and self.lin_edge is not None:

@@ -6,8 +6,9 @@ from torch_geometric.typing import OptTensor
 from gat_sparse.backends.scatter import gatv2_logits, widen
 from gat_sparse.graph.edges import Adjacency
 from gat_sparse.graph.loops import FillValue
-from gat_sparse.nn.base import Channels, Features, Messages, OptInt
-from gat_sparse.nn.linear import edge_rows, project
+from gat_sparse.nn.base import Channels, Messages, OptInt, Projected, Route
+from gat_sparse.nn.checks import Features
+from gat_sparse.nn.linear import Projection, edge_rows, project
 from gat_sparse.nn.looped import LoopedConv
 from gat_sparse.ops.problem import Inputs
 
@@ -69,32 +70,19 @@ class GATv2Conv(LoopedConv):
         """As `GATConv.forward`, but targets must have features."""
         return self._run(x, edge_index, edge_attr, None, return_attention_weights)
 
-    def _project(self, x_src: Tensor, x_dst: Tensor | None) -> tuple[Tensor, Tensor]:
-        assert x_dst is not None
-        left = project(self.lin_l, x_src)
-        return left, left if self.share_weights and x_dst is x_src else project(self.lin_r, x_dst)
+    def _projections(self, x_src: Tensor, x_dst: Tensor | None, fused: bool) -> list[Projection]:
+        return [(self.lin_l, x_src), (None, None), (self.lin_r, x_dst), (self.res, x_dst)]
 
-    def _fused_inputs(
-        self, x_src: Tensor, x_dst: Tensor | None, attr: Tensor | None, targets: int
-    ) -> tuple[str, Inputs]:
-        value, query = self._project(x_src, x_dst)
-        edge_kind, edge, edge_weight = edge_rows(self.lin_edge, attr)
-        return edge_kind, Inputs(value, None, query, self.att, None, edge, edge_weight, self._fused_bias())
+    def _fused_inputs(self, rows: Projected, x_dst: Tensor | None, route: Route) -> tuple[str, Inputs]:
+        edge_kind, edge, edge_weight = edge_rows(self.lin_edge, route.attr)
+        return edge_kind, Inputs(rows.value, None, rows.query, self.att, None, edge, edge_weight)
 
-    def _pass_messages(
-        self, x_src: Tensor, x_dst: Tensor | None, messages: Messages
-    ) -> tuple[Tensor, Tensor]:
-        left, right = map(self._by_head, self._project(x_src, x_dst))
+    def _pass_messages(self, rows: Projected, messages: Messages) -> tuple[Tensor, Tensor]:
+        left, right = self._by_head(rows.value), self._by_head(rows.query)
         return self._weigh_and_sum((left, right), messages, self.att, x=(widen(left), widen(right)))
 
     def edge_update(
-        self,
-        x_j: Tensor,
-        x_i: Tensor,
-        edge_attr: OptTensor,
-        index: Tensor,
-        ptr: OptTensor,
-        dim_size: OptInt,
+        self, x_j: Tensor, x_i: Tensor, edge_attr: OptTensor, index: Tensor, ptr: OptTensor, dim_size: OptInt
     ) -> Tensor:
         edge = None
         if edge_attr is not None:

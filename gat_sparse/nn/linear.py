@@ -1,5 +1,7 @@
 """Calling a layer's projections, with short cuts through their weights where nobody could tell."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,14 +10,14 @@ from torch.nn.modules import module as torch_module
 from torch_geometric.nn import Linear
 
 from gat_sparse.backends.scatter import node_scores
+from gat_sparse.ops import projection
+
+Projection = tuple[Module | None, Tensor | None]
 
 
 def has_hooks(module: Module) -> bool:
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
 
 
@@ -46,6 +48,33 @@ def project(linear: Module, x: Tensor, name: str = "x") -> Tensor:
     plain: Linear = linear
     check_input(plain, x, name)
     return F.linear(x, plain.weight, plain.bias)
+
+
+def project_all(projections: list[Projection], fused: bool) -> list[Any]:
+    """`linear(x)` for each pair, or None if either is None. A repeated pair is computed once."""
+    wanted: list[tuple[Any, Tensor]] = []
+    places = []
+    for linear, x in projections:
+        place = None
+        if linear is not None and x is not None:
+            place = next((k for k, (other, of) in enumerate(wanted) if other is linear and of is x), len(wanted))
+            wanted += [(linear, x)] if place == len(wanted) else []
+        places.append(place)
+    found = _project_together(wanted) if fused and projection.available(wanted[0][1]) else {}
+    results = [found[k] if k in found else project(linear, x) for k, (linear, x) in enumerate(wanted)]
+    return [None if place is None else results[place] for place in places]
+
+
+def _project_together(wanted: list[tuple[Any, Tensor]]) -> dict[int, Tensor]:
+    """The plain projections of the first input, if our own products suit them."""
+    x = wanted[0][1]
+    linears = {k: linear for k, (linear, of) in enumerate(wanted) if of is x and is_plain(linear)}
+    weights, biases = [linear.weight for linear in linears.values()], [linear.bias for linear in linears.values()]
+    if not (linears and projection.suits(x, weights, biases)):
+        return {}
+    for linear in linears.values():
+        check_input(linear, x, "x")
+    return dict(zip(linears, projection.Project.apply(x, *weights, *biases), strict=True))
 
 
 def project_to_scores(linear: Module, x: Tensor, att: Tensor, name: str) -> Tensor:

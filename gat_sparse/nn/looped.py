@@ -13,7 +13,6 @@ from torch_geometric.typing import OptTensor
 from gat_sparse.backends.scatter import softmax_by, widen
 from gat_sparse.graph.loops import FillValue, check_fill_value, place_inputs
 from gat_sparse.nn.base import AttentionConv, Messages, OptInt
-from gat_sparse.nn.linear import project
 
 
 class LoopedConv(AttentionConv):
@@ -48,15 +47,6 @@ class LoopedConv(AttentionConv):
             glorot(att)
         zeros(self.bias)
 
-    def _fused_bias(self) -> Tensor | None:
-        """The bias, if the kernels can add it: that is, if heads are not averaged afterwards."""
-        return self.bias if self.concat or self.heads == 1 else None
-
-    def _finish(self, out: Tensor, x_dst: Tensor | None, biased: bool) -> Tensor:
-        if self.res is not None and x_dst is not None:
-            out = out + project(self.res, x_dst)
-        return out if biased or self.bias is None else out + self.bias
-
     def _weigh_and_sum(
         self, rows: tuple[Tensor, Tensor | None], messages: Messages, att: Tensor, **to_edge_update: Any
     ) -> tuple[Tensor, Tensor]:
@@ -64,11 +54,7 @@ class LoopedConv(AttentionConv):
         if attr is not None and position is not None:
             attr = attr.index_select(0, position)
         alpha = weights = self.edge_updater(index, size=size, edge_attr=attr, **to_edge_update)
-        if (
-            position is not None
-            and (self.explain or self._message_forward_hooks)
-            and not self._customisation()
-        ):
+        if position is not None and (self.explain or self._message_forward_hooks) and not self._customisation():
             index, weights, position = _in_input_order(messages, alpha)
         x = tuple(None if part is None else widen(part) for part in rows)
         out = self.propagate(index, size=size, x=x, alpha=weights, position=position)
@@ -99,7 +85,7 @@ def _in_input_order(messages: Messages, alpha: Tensor) -> tuple[Tensor, Tensor, 
     number = torch.cat([number, alpha.size(0) - loops + added])
     position = torch.cat([torch.arange(given, device=added.device), given + added])
     return (
-        messages.index[:, number],
+        messages.edge_index[:, number],
         alpha[number] / F.pad(copies, (0, added.size(0)), value=1)[:, None],
         position,
     )

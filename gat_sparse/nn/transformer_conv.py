@@ -8,8 +8,9 @@ from torch_geometric.typing import OptTensor
 
 from gat_sparse.backends.scatter import dot_logits, softmax_by, widen
 from gat_sparse.graph.edges import Adjacency
-from gat_sparse.nn.base import AttentionConv, Channels, Features, Messages
-from gat_sparse.nn.linear import edge_rows, project
+from gat_sparse.nn.base import AttentionConv, Channels, Messages, Projected, Route
+from gat_sparse.nn.checks import Features
+from gat_sparse.nn.linear import Projection, edge_rows, project
 from gat_sparse.ops.problem import Inputs
 
 
@@ -47,13 +48,11 @@ class TransformerConv(AttentionConv):
         kwargs.setdefault("aggr", "add")
         super().__init__(in_channels, out_channels, heads, concat, dropout, edge_dim, backend, **kwargs)
         self.beta, self.root_weight = beta and root_weight, root_weight
-        self._alpha: Tensor | None = None  # set while messages are made: PyG's explainers read it
+        self._alpha: Any = None  # set while messages are made: PyG's explainers read it
         senders, receivers = (in_channels, in_channels) if isinstance(in_channels, int) else in_channels
         width = heads * out_channels
         out_width = width if concat else out_channels
-        self.lin_key, self.lin_query, self.lin_value = (
-            Linear(n, width, bias) for n in (senders, receivers, senders)
-        )
+        self.lin_key, self.lin_query, self.lin_value = (Linear(n, width, bias) for n in (senders, receivers, senders))
         self.lin_edge = None if edge_dim is None else Linear(edge_dim, width, False)
         self.lin_skip = Linear(receivers, out_width, bias)
         self.lin_beta = Linear(3 * out_width, 1, False) if self.beta else None
@@ -61,14 +60,7 @@ class TransformerConv(AttentionConv):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        for linear in (
-            self.lin_key,
-            self.lin_query,
-            self.lin_value,
-            self.lin_edge,
-            self.lin_skip,
-            self.lin_beta,
-        ):
+        for linear in (self.lin_key, self.lin_query, self.lin_value, self.lin_edge, self.lin_skip, self.lin_beta):
             if linear is not None:
                 linear.reset_parameters()
 
@@ -82,29 +74,19 @@ class TransformerConv(AttentionConv):
         """As `GATConv.forward`, but targets must have features, and attention is returned before dropout."""
         return self._run(x, edge_index, edge_attr, None, return_attention_weights)
 
-    def _project(
-        self, x_src: Tensor, x_dst: Tensor | None, attr: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        assert x_dst is not None
-        if attr is None and self.lin_edge is not None:
-            raise ValueError("a TransformerConv made with edge_dim needs edge_attr")
-        return project(self.lin_query, x_dst), project(self.lin_key, x_src), project(self.lin_value, x_src)
+    def _projections(self, x_src: Tensor, x_dst: Tensor | None, fused: bool) -> list[Projection]:
+        skip = self.lin_skip if self.root_weight else None
+        return [(self.lin_value, x_src), (self.lin_key, x_src), (self.lin_query, x_dst), (skip, x_dst)]
 
-    def _fused_inputs(
-        self, x_src: Tensor, x_dst: Tensor | None, attr: Tensor | None, targets: int
-    ) -> tuple[str, Inputs]:
-        query, key, value = self._project(x_src, x_dst, attr)
-        edge_kind, edge, edge_weight = edge_rows(self.lin_edge, attr)
-        return edge_kind, Inputs(value, key, query, edge=edge, edge_weight=edge_weight)
+    def _fused_inputs(self, rows: Projected, x_dst: Tensor | None, route: Route) -> tuple[str, Inputs]:
+        edge_kind, edge, edge_weight = edge_rows(self.lin_edge, route.attr)
+        return edge_kind, Inputs(rows.value, rows.key, rows.query, edge=edge, edge_weight=edge_weight)
 
-    def _pass_messages(
-        self, x_src: Tensor, x_dst: Tensor | None, messages: Messages
-    ) -> tuple[Tensor, Tensor]:
-        rows = self._project(x_src, x_dst, messages.attr)
-        query, key, value = (self._by_head(widen(part)) for part in rows)
+    def _pass_messages(self, rows: Projected, messages: Messages) -> tuple[Tensor, Tensor]:
+        value, key, query = (self._by_head(widen(part)) for part in rows[:3])
         made: list[Tensor] = []
         out = self.propagate(
-            messages.index,
+            messages.edge_index,
             messages.size,
             query=query,
             key=key,
@@ -114,7 +96,7 @@ class TransformerConv(AttentionConv):
         )
         # An overriding `message` that is written for PyG leaves its weights in `_alpha`.
         alpha, self._alpha = made[0] if made else self._alpha, None
-        return out.to(self._output_dtype(rows[2], None)), alpha
+        return out.to(self._output_dtype(rows.value, None)), alpha
 
     def message(
         self,
@@ -127,25 +109,18 @@ class TransformerConv(AttentionConv):
         size_i: int,
         attention: Any = None,
     ) -> Tensor:
-        edge = (
-            None if self.lin_edge is None else self._by_head(project(self.lin_edge, edge_attr, "edge_attr"))
-        )
+        edge = None if self.lin_edge is None else self._by_head(project(self.lin_edge, edge_attr, "edge_attr"))
         alpha = softmax_by(dot_logits(key_j, query_i, edge), index, size_i)
         if attention is not None:  # unlike `_alpha`, safe when several threads share the layer
             attention.append(alpha)
         if attention is None or self._message_forward_hooks:
             self._alpha = alpha
         edge = edge_attr if edge is None else edge
-        return F.dropout(alpha, self.dropout, self.training)[..., None] * (
-            value_j if edge is None else value_j + edge
-        )
+        return F.dropout(alpha, self.dropout, self.training)[..., None] * (value_j if edge is None else value_j + edge)
 
-    def _finish(self, out: Tensor, x_dst: Tensor | None, biased: bool) -> Tensor:
-        if not self.root_weight or x_dst is None:
-            return out
-        root = project(self.lin_skip, x_dst)
+    def _add_root(self, out: Tensor, root: Tensor, fused: bool) -> Tensor:
         if self.lin_beta is None:
-            return out + root
+            return super()._add_root(out, root, fused)
         gate = self.lin_beta(torch.cat([out, root, out - root], -1)).sigmoid()
         return gate * root + (1 - gate) * out
 

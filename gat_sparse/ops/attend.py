@@ -14,8 +14,10 @@ from gat_sparse.ops import passes, reference
 from gat_sparse.ops.autograd import Attend
 from gat_sparse.ops.problem import Inputs, Settings
 
+_ORDINARY = (Tensor, torch.nn.Parameter, type(None))
 
-def _is_observed() -> bool:
+
+def is_observed() -> bool:
     """Whether a compiler or a dispatch mode must see the call as one operator."""
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
@@ -39,10 +41,10 @@ def checked(edges: Edges, backend: str, device: torch.device) -> Edges:
         return edges
     source, target = edges.source, edges.target
     if backend == "scatter":
-        symbolic = source.is_meta or is_fake(source) or is_recording() or _is_observed()
+        symbolic = source.is_meta or is_fake(source) or is_recording() or is_observed()
         if not (symbolic or torch._C._functorch.is_batchedtensor(source)):
             check_indices(source, target, edges.size)
-    elif not _is_observed():
+    elif not is_observed() and type(source) is Tensor:
         return edges._replace(topology=cache.look_up(backend, source, target, edges.size))
     return edges
 
@@ -70,13 +72,9 @@ def _check_shapes(inputs: Inputs, edges: Edges, settings: Settings) -> None:
             if tensor.shape != shape:
                 raise ValueError(f"the attention's {name} has shape {list(tensor.shape)}, not {list(shape)}")
             if tensor.device != device:
-                raise ValueError(
-                    f"the attention's {name} is on {tensor.device}, but edge_index is on {device}"
-                )
+                raise ValueError(f"the attention's {name} is on {tensor.device}, but edge_index is on {device}")
             if not tensor.is_floating_point() or tensor.layout != torch.strided:
-                raise TypeError(
-                    f"the attention's {name} must be dense and floating-point, not {tensor.dtype}"
-                )
+                raise TypeError(f"the attention's {name} must be dense and floating-point, not {tensor.dtype}")
 
 
 def attend(inputs: Inputs, edges: Edges, settings: Settings) -> tuple[Tensor, Tensor | None]:
@@ -98,11 +96,10 @@ def attend(inputs: Inputs, edges: Edges, settings: Settings) -> tuple[Tensor, Te
     seed = None
     if settings.dropout > 0:
         seed = torch.randint(2**63 - 1, (1,), device=inputs.value.device)
-    training = torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in inputs
-    )
+    training = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
 
-    if _is_observed() or edges.topology is None:
+    subclassed = any(type(tensor) not in _ORDINARY for tensor in inputs)  # such a tensor may have no memory
+    if is_observed() or edges.topology is None or subclassed:
         arguments = *inputs, seed, *settings, edges.source, edges.target, *edges.size, training
         result, attention, *_ = torch.ops.gat_sparse.attend(*arguments)
     elif training:

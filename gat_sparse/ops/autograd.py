@@ -48,17 +48,13 @@ def reference_gradients(
 
     def run(*wanted: Tensor) -> tuple[Tensor, ...]:
         fresh = iter(wanted)
-        merged = Inputs._make(
-            next(fresh) if need else tensor for tensor, need in zip(inputs, needed, strict=True)
-        )
+        merged = Inputs._make(next(fresh) if need else tensor for tensor, need in zip(inputs, needed, strict=True))
         outputs = reference.attend(merged, edges, settings, kept)
         return tuple(output for output, grad in zip(outputs, grads, strict=True) if grad is not None)
 
     # vjp gives each input its own partial derivative, even where one was computed from another.
     with torch.autocast(inputs.value.device.type, enabled=False):
-        _, pull_back = torch.func.vjp(
-            run, *(tensor for tensor, need in zip(inputs, needed, strict=True) if need)
-        )
+        pull_back = torch.func.vjp(run, *(tensor for tensor, need in zip(inputs, needed, strict=True) if need))[1]
         found = iter(pull_back(tuple(grad for grad in grads if grad is not None)))
     return [next(found) if need else None for need in needed]
 
@@ -84,7 +80,5 @@ class Attend(torch.autograd.Function):
             return *reference_gradients(inputs, seed, grads, topology, settings, needed), None, None, None
         if grad is None:
             grad = inputs.value.new_zeros((topology.size[1], inputs.value.size(1)), dtype=settings.dtype)
-        gradients = passes.backward(
-            inputs, seed, saved, grad, attention_grad, topology, settings, needed[EDGE]
-        )
+        gradients = passes.backward(inputs, seed, saved, grad, attention_grad, topology, settings, needed[EDGE])
         return *gradients.for_inputs(inputs), None, None, None

@@ -67,10 +67,7 @@ def _unfill(tensors: Sequence[Tensor]) -> list[Any]:
 @torch.library.impl("gat_sparse::attend", "CompositeExplicitAutograd")
 def _attend(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, seed, settings, (source, target, sources, targets, training) = _split(arguments)
-    topology, ticket = (
-        _find(settings.backend, source, target, (sources, targets)),
-        torch.zeros((), device="cpu"),
-    )
+    topology, ticket = (_find(settings.backend, source, target, (sources, targets)), torch.zeros((), device="cpu"))
     _tickets[ticket.untyped_storage()] = topology
     outputs = passes.forward(inputs, seed, topology, settings, training)
     return *_fill(inputs.value, outputs), ticket
@@ -92,13 +89,11 @@ def _attend_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 
 @torch.library.impl("gat_sparse::attend_backward", "CompositeExplicitAutograd")
 def _attend_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, seed, settings, (source, target, sources, targets, ticket, saved, *grads, edge_needs_grad) = (
-        _split(arguments)
+    inputs, seed, settings, (source, target, sources, targets, ticket, saved, *grads, edge_needs_grad) = _split(
+        arguments
     )
     topology = _redeem(ticket, settings.backend, source, target, (sources, targets))
-    gradients = passes.backward(
-        inputs, seed, _unfill(saved), grads[0], grads[1], topology, settings, edge_needs_grad
-    )
+    gradients = passes.backward(inputs, seed, _unfill(saved), grads[0], grads[1], topology, settings, edge_needs_grad)
     return _fill(inputs.value, gradients)
 
 
@@ -109,9 +104,7 @@ def _attend_backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     like = value, inputs.key, inputs.query, inputs.edge if edge_needs_grad else None
     rows = EDGE_WEIGHT_SUM + (0 if inputs.edge_weight is None else inputs.edge_weight.size(0))
     sums = value.new_empty((rows, value.size(1)), dtype=sum_dtype(value.dtype))
-    return *_fill(
-        value, [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in like]
-    ), sums
+    return *_fill(value, [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in like]), sums
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """The fused forward and backward passes: which buffers exist and which kernels run."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,22 +50,16 @@ class Gradients(NamedTuple):
 
 def _spec(inputs: Inputs, settings: Settings) -> Spec:
     edge_dim = 0 if inputs.edge_weight is None else inputs.edge_weight.size(0)
-    return Spec(
-        settings.score, settings.edge_kind, settings.heads, inputs.value.size(1) // settings.heads, edge_dim
-    )
+    return Spec(settings.score, settings.edge_kind, settings.heads, inputs.value.size(1) // settings.heads, edge_dim)
 
 
-def _dense(tensor: Tensor | None) -> Tensor | None:
+def dense(tensor: Any) -> Any:
+    """A tensor, or None, as kernels read it."""
     return None if tensor is None else tensor.resolve_neg().contiguous()
 
 
 def allocate_outputs(
-    inputs: Inputs,
-    settings: Settings,
-    edges: int,
-    size: tuple[int, int],
-    training: bool,
-    empty: interface.Empty,
+    inputs: Inputs, settings: Settings, edges: int, size: tuple[int, int], training: bool, empty: interface.Empty
 ) -> Outputs:
     value, heads, (sources, targets) = inputs.value, settings.heads, size
     rows, wide = (targets, value.size(1)), sum_dtype(value.dtype)
@@ -82,29 +76,21 @@ def allocate_outputs(
     )
 
 
-def _given(inputs: Inputs, outputs: Sequence[Tensor | None]) -> list[Tensor]:
+def _given(inputs: Inputs, seed: Tensor | None, outputs: Sequence[Tensor | None]) -> list[Any]:
     """The first fields of `Buffers`."""
-    value, key, query, *rest = map(_dense, inputs)
+    value, key, query, *rest = map(dense, inputs)
     derived_key, derived_query = outputs[-2:]
-    return [
-        value,
-        key if derived_key is None else derived_key,
-        query if derived_query is None else derived_query,
-        *rest,
-    ]
+    key, query = key if derived_key is None else derived_key, query if derived_query is None else derived_query
+    return [value, key, query, *rest, seed]
 
 
-def forward(
-    inputs: Inputs, seed: Tensor | None, topology: Topology, settings: Settings, training: bool
-) -> Outputs:
+def forward(inputs: Inputs, seed: Tensor | None, topology: Topology, settings: Settings, training: bool) -> Outputs:
     backend = backends.load(settings.backend)
     by_target = topology.grouping(settings.backend, False, settings.loops)
     if training:  # sorting needs scratch memory, and less is in use now than during the backward pass
         topology.grouping(settings.backend, True, settings.loops)
-    outputs = allocate_outputs(
-        inputs, settings, topology.source.size(0), topology.size, training, backend.empty
-    )
-    buffers = Buffers(*_given(inputs, outputs), seed, *outputs[:5])
+    outputs = allocate_outputs(inputs, settings, topology.source.size(0), topology.size, training, backend.empty)
+    buffers = Buffers(*_given(inputs, seed, outputs) + list(outputs[:5]))
     call = Call(_spec(inputs, settings), buffers, settings.slope, settings.dropout)
     if outputs.derived_key is not None:
         backend.score_nodes(call)
@@ -134,7 +120,7 @@ def backward(
 ) -> Gradients:
     """`saved` is the forward pass's `Outputs` after `result`."""
     backend, spec = backends.load(settings.backend), _spec(inputs, settings)
-    attention, out, tilt, stats, _, derived_query = saved = [_dense(tensor) for tensor in saved]
+    attention, out, tilt, stats, _, derived_query = saved = [dense(tensor) for tensor in saved]
     value, targets, wide = inputs.value, topology.size[1], sum_dtype(inputs.value.dtype)
     by_source = topology.grouping(settings.backend, True, settings.loops)
 
@@ -155,10 +141,8 @@ def backward(
     parts = backend.parts(spec, value, by_source)
     sums = value.new_zeros((parts, interface.EDGE_WEIGHT_SUM + spec.edge_dim, value.size(1)), dtype=wide)
 
-    forward_buffers = (*_given(inputs, saved), seed, None, None, out, tilt, stats)
-    buffers = Buffers(
-        *forward_buffers, _dense(grad), pull, pull_total, summary, d_value, d_key, d_query, d_edge, sums
-    )
+    read = [*_given(inputs, seed, saved), None, None, out, tilt, stats, dense(grad), pull, pull_total]
+    buffers = Buffers._make([*read, summary, d_value, d_key, d_query, d_edge, sums])
     call = Call(spec, buffers, settings.slope, settings.dropout)
     backend.summarise(call, targets)
     if tilt is None:

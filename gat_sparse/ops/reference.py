@@ -10,9 +10,7 @@ from gat_sparse.graph.loops import live_positions, looped_ends
 from gat_sparse.ops.problem import Inputs, Settings
 
 
-def attend(
-    inputs: Inputs, edges: Edges, settings: Settings, kept: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def attend(inputs: Inputs, edges: Edges, settings: Settings, kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The result and the attention by position. `kept` is the dropout factor by position, if already drawn."""
     heads, targets = settings.heads, edges.size[1]
     value, key, query, att, att_target, edge, edge_weight, bias = (

@@ -46,9 +46,7 @@ def choose(requested: str, x: Tensor, needs_messages: str | None = None) -> Choi
     backend = requested if requested != "auto" else "triton" if x.is_cuda else "numba"
     obstacle = needs_messages or _obstacle(backend, x)
     if obstacle is None:
-        return Choice(
-            backend, "it is this device's fused backend" if requested == "auto" else "it was asked for"
-        )
+        return Choice(backend, "it is this device's fused backend" if requested == "auto" else "it was asked for")
     if requested != "auto":
         raise RuntimeError(f'backend="{requested}" cannot serve this call: {obstacle}. Use backend="auto".')
     return Choice("scatter", obstacle)

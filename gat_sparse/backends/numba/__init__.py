@@ -14,17 +14,7 @@ from gat_sparse.backends.numba.jit import Kernel
 from gat_sparse.backends.numba.memory import empty
 from gat_sparse.backends.numba.pieces import BLOCK, ROW_COST
 
-__all__ = [
-    "aggregate",
-    "backpropagate",
-    "empty",
-    "group",
-    "parts",
-    "score_nodes",
-    "summarise",
-    "survey",
-    "weigh",
-]
+__all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "score_nodes", "summarise", "survey", "weigh"]
 
 CHUNK = 4096  # rows with more edges are split between tasks
 TASK_SIZE = 1 << 17  # about how many values a task gathers; less is not worth waking a thread for
@@ -46,9 +36,7 @@ def _count_tasks(spec: Spec, rows: int, slots: int) -> int:
     return min(MOST_TASKS, -(-work // TASK_SIZE))
 
 
-def _run(
-    build: Callable[..., Any], call: Call, rows: int, grouping: Grouping | None, *constants: bool
-) -> None:
+def _run(build: Callable[..., Any], call: Call, rows: int, grouping: Grouping | None, *constants: bool) -> None:
     """Runs a kernel on every row, and before that on the tails of long rows if it walks edges."""
     spec, value, sums = call.spec, call.buffers.value, call.buffers.sums
     kernel = _kernel(build, spec, 8 * value.element_size(), *constants)

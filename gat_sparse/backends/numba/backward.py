@@ -91,7 +91,7 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                 ahead = c.entries[2 * (slot + AHEAD)]
                 prefetch_tile((c.grad if by_source else c.value) + ahead * width, tile)
                 if by_source:
-                    prefetch(c.summary + c.entries[2 * slot] * summary_size, summary_size)
+                    prefetch(c.summary + ahead * summary_size, summary_size)
                 source, target = ends(c, row, slot)
                 grad = load_tile(c.grad + target * width, tile)
                 collect(d_logits + edge * heads, tile, grad * message_tile(c, source, slot, tile))
@@ -153,10 +153,7 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                     d_value += d_message
                     if not additive:
                         d_logit = spread(d_logits + edge * heads, tile)
-                        query, key = (
-                            load_tile(c.query + target * width, tile),
-                            key_tile(c, source, slot, tile),
-                        )
+                        query, key = (load_tile(c.query + target * width, tile), key_tile(c, source, slot, tile))
                         if gatv2:
                             inner = query + key
                             d_att += d_logit * leaky_relu(inner, c.slope)
@@ -173,11 +170,7 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                         add_tile(sums + ATT_SUM * width, tile, d_att)
                     store_tile(state, tile, d_value + load_tile(state, tile) if block > start else d_value)
                 if has_own_rows:
-                    store_tile(
-                        state + width,
-                        tile,
-                        d_own + load_tile(state + width, tile) if block > start else d_own,
-                    )
+                    store_tile(state + width, tile, d_own + load_tile(state + width, tile) if block > start else d_own)
         if additive:
             store(state + width, d_score)
 

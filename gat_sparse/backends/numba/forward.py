@@ -93,10 +93,7 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
                     is_positive = load(positive + edge * heads, wide) > 0
                     positive_sums += where(is_positive, weight, 0)
                     store(positive + edge * heads, where(is_positive, dropped, 0))
-            total, positive_total = (
-                total + fold_sum(sums, heads),
-                positive_total + fold_sum(positive_sums, heads),
-            )
+            total, positive_total = (total + fold_sum(sums, heads), positive_total + fold_sum(positive_sums, heads))
 
             for tile in range(tiles):
                 out = positive_out = full(scratch, 0, lanes)
@@ -132,7 +129,7 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
             store(piece_top, exp(load(piece_top, heads) - top))
         store(state + tops, exp(own_top - top))
         for cell in range(state_size):
-            if (cell < width or tilts and cell < tops) or cell >= tops + heads:
+            if (cell < width or (tilts and cell < tops)) or cell >= tops + heads:
                 factor = tops + (cell // channels if cell < tops else cell) % heads
                 total = np.float64(state[cell]) * state[factor]
                 for chunk in range(first, last):
@@ -143,11 +140,7 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
 
     @inline
     def finish(c: Value, row: int, state: Value) -> None:
-        top, total, positive_total = (
-            state + 2 * width,
-            state + (2 * width + heads),
-            state + (2 * width + 2 * heads),
-        )
+        top, total, positive_total = (state + 2 * width, state + (2 * width + heads), state + (2 * width + 2 * heads))
         totals = load(total, heads)
         inverse = full(totals, 1, heads) / where(totals == 0, full(totals, np.inf, heads), totals)
         if given(c.stats):
@@ -206,9 +199,7 @@ def weigh(spec: Spec, bits: int) -> Any:
                 score_rows(c, row, block, count, weights)
                 for edge in range(0, count, step):
                     logit = score(c, row, block + edge, count - edge, query, weights + edge * heads)[0]
-                    store(
-                        weights + edge * heads, drop(c, recompute_weight(logit, top, inverse), block + edge)
-                    )
+                    store(weights + edge * heads, drop(c, recompute_weight(logit, top, inverse), block + edge))
                 for edge in range(count):
                     position = c.entries[2 * (block + edge) + 1]
                     store(c.attention + position * heads, load(weights + edge * heads, heads))

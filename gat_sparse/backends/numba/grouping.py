@@ -49,12 +49,7 @@ def _survey_kernel(dtype: torch.dtype, contiguous: bool) -> Kernel:
 def survey(source: Tensor, target: Tensor, size: tuple[int, int], known: Tensor | None) -> tuple[bool, bool]:
     edges, strides = source.size(0), (source.stride(0), target.stride(0))
     flags = source.new_zeros(2, dtype=torch.int64)
-    pointers = (
-        source.data_ptr(),
-        target.data_ptr(),
-        0 if known is None else known.data_ptr(),
-        flags.data_ptr(),
-    )
+    pointers = (source.data_ptr(), target.data_ptr(), 0 if known is None else known.data_ptr(), flags.data_ptr())
     kernel = _survey_kernel(source.dtype, strides == (1, 1))
     kernel.run(-(-edges // EDGES_PER_TASK), threads.available(), (*pointers, *strides, edges, *size))
     outside, changed = flags.tolist()

@@ -55,9 +55,7 @@ def _field(builder: Any, block: Value, index: int) -> Value:
 @lower_getattr_generic(Arguments)
 def _read_argument(context: Any, builder: Any, arguments: Arguments, block: Value, name: str) -> Value:
     address = _field(builder, block, _HEADER + list(arguments.fields).index(name))
-    value = builder.load(
-        builder.bitcast(address, context.get_value_type(arguments.fields[name]).as_pointer())
-    )
+    value = builder.load(builder.bitcast(address, context.get_value_type(arguments.fields[name]).as_pointer()))
     value.set_metadata("invariant.load", builder.module.add_metadata([]))
     return value
 
@@ -65,9 +63,7 @@ def _read_argument(context: Any, builder: Any, arguments: Arguments, block: Valu
 @intrinsic(prefer_literal=True)
 def _take(_typing: Any, block: Value, counter: Value) -> Value:
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
-        return builder.atomic_rmw(
-            "add", _field(builder, arguments[0], counter.literal_value), I64(1), "monotonic"
-        )
+        return builder.atomic_rmw("add", _field(builder, arguments[0], counter.literal_value), I64(1), "monotonic")
 
     return types.int64(block, counter), emit
 
@@ -89,12 +85,7 @@ def _fingerprint() -> bytes:
     """What Numba's cache overlooks: edits to the files that a kernel calls into."""
     here = Path(__file__).parent
     sources = [path.read_bytes() for path in [*sorted(here.glob("*.py")), here.parent / "interface.py"]]
-    target = (
-        numba.__version__,
-        numba.config.CPU_NAME,
-        numba.config.CPU_FEATURES,
-        binding.get_host_cpu_name(),
-    )
+    target = (numba.__version__, numba.config.CPU_NAME, numba.config.CPU_FEATURES, binding.get_host_cpu_name())
     return hashlib.sha256(b"".join(sources) + repr(target).encode()).digest()
 
 

@@ -16,7 +16,5 @@ def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     tensor = like.new_empty(shape, dtype=dtype)
     if _libc is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
         skip = -tensor.data_ptr() % mmap.PAGESIZE
-        _libc.madvise(
-            ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip), _ADVICE
-        )
+        _libc.madvise(ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip), _ADVICE)
     return tensor

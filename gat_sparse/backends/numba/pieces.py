@@ -7,8 +7,8 @@ of `c.chunk`. Tasks and pieces depend on the graph alone, never on the number of
 from gat_sparse.backends.numba.jit import inline
 from gat_sparse.backends.numba.vectors import Value
 
-BLOCK = 64  # edges whose per-head values are worked out together
-AHEAD = 12  # how many edges ahead feature rows are prefetched
+BLOCK = 32  # edges whose per-head values are worked out together
+AHEAD = 24  # how many edges ahead feature rows are prefetched
 OVERRUN = 2 * BLOCK  # kernels read this many entries past the last one, so groupings are padded with zeros
 ROW_COST = 8  # the work of starting and finishing a row, in edges
 

@@ -27,7 +27,7 @@ from gat_sparse.backends.numba.vectors import (
     where,
 )
 
-WIDE_BYTES, MOST_EDGES = 64, 8
+WIDE_BYTES, MOST_EDGES = 128, 8
 
 
 @inline
@@ -123,10 +123,7 @@ class Scoring:
                         slot = start + edge
                         prefetch_tile(others + c.entries[2 * (slot + AHEAD)] * width, tile)
                         source, target = ends(c, row, slot)
-                        query, key = (
-                            load_tile(c.query + target * width, tile),
-                            key_tile(c, source, slot, tile),
-                        )
+                        query, key = (load_tile(c.query + target * width, tile), key_tile(c, source, slot, tile))
                         if gatv2:
                             terms = load_tile(c.att, tile) * leaky_relu(query + key, c.slope)
                         else:
@@ -138,9 +135,7 @@ class Scoring:
             return full(lane_numbers(wide), count * heads, wide) > lane_numbers(wide)
 
         @inline
-        def score(
-            c: Value, row: int, slot: int, count: int, query: Value, logits: Value
-        ) -> tuple[Value, Value]:
+        def score(c: Value, row: int, slot: int, count: int, query: Value, logits: Value) -> tuple[Value, Value]:
             """The logits of the edges from `slot`, -inf beyond `count`, and the LeakyReLU's input."""
             if additive:
                 inner = of_sources(c, c.key, heads, row, slot)

@@ -58,9 +58,7 @@ class Tiling:
                 zeros, parts = ir.Constant(ir.VectorType(element, width), None), []
                 for head in range(tile_heads):
                     operands = [builder.gep(start, [I64(head * channels)]), I32(4), mask, zeros]
-                    parts.append(
-                        vectors.call_llvm(builder, f"llvm.masked.load.{suffix}", zeros.type, operands)
-                    )
+                    parts.append(vectors.call_llvm(builder, f"llvm.masked.load.{suffix}", zeros.type, operands))
                 return vectors.concatenate(builder, parts)
 
             return Vector(row.dtype, lanes)(row, types.int64), emit

@@ -92,9 +92,7 @@ def _as_vector(context: Any, builder: Any, value: Value, kind: Any, vector: Vect
 # Operators.
 
 
-def _define_operator(
-    function: Any, on_floats: Callable[..., Value], on_integers: Any, compares: bool
-) -> None:
+def _define_operator(function: Any, on_floats: Any, on_integers: Any, compares: bool) -> None:
     @type_callable(function)
     def _type(_context: Any) -> Any:
         def result(left: Value, right: Value) -> Value:
@@ -121,9 +119,7 @@ for _functions, _on_floats, _on_integers in [
     ((operator.rshift,), None, _B.lshr),
 ]:
     for _function in _functions:
-        _define_operator(
-            _function, _on_floats and functools.partial(_on_floats, flags=FUSED), _on_integers, False
-        )
+        _define_operator(_function, _on_floats and functools.partial(_on_floats, flags=FUSED), _on_integers, False)
 
 for _function, _symbol in [(operator.gt, ">"), (operator.ge, ">="), (operator.eq, "==")]:
     _define_operator(
@@ -153,9 +149,7 @@ def _lower_offset(context: Any, builder: Any, signature: Any, arguments: Any) ->
 @primitive
 def given(_typing: Any, pointer: Value) -> Value:
     """Whether an optional buffer is present."""
-    return types.boolean(pointer), lambda _c, builder, _s, arguments: cgutils.is_not_null(
-        builder, arguments[0]
-    )
+    return types.boolean(pointer), lambda _c, builder, _s, arguments: cgutils.is_not_null(builder, arguments[0])
 
 
 @primitive
@@ -174,9 +168,7 @@ def store(_typing: Any, pointer: Value, vector: Value) -> Value:
 @primitive
 def prefetch(_typing: Any, pointer: Value, lanes: Value) -> Value:
     size = lanes.literal_value * pointer.dtype.bitwidth // 8
-    return types.void(pointer, lanes), lambda _c, builder, _s, arguments: prefetch_bytes(
-        builder, arguments[0], size
-    )
+    return types.void(pointer, lanes), lambda _c, builder, _s, arguments: prefetch_bytes(builder, arguments[0], size)
 
 
 @primitive
@@ -287,9 +279,7 @@ def sum_runs(_typing: Any, vector: Value, width: Value) -> Value:
         value = arguments[0]
         while (half := value.type.count // runs // 2) >= 1:
             low = [2 * half * run + k for run in range(runs) for k in range(half)]
-            value = builder.fadd(
-                shuffle(builder, value, low), shuffle(builder, value, [k + half for k in low])
-            )
+            value = builder.fadd(shuffle(builder, value, low), shuffle(builder, value, [k + half for k in low]))
         return value
 
     return Vector(vector.dtype, runs)(vector, width), emit

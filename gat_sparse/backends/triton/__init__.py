@@ -13,17 +13,7 @@ from gat_sparse.backends.triton.launch import ceil_div, launch
 from gat_sparse.backends.triton.pieces import PARTIAL_HEADS, PARTIAL_ROWS
 from gat_sparse.backends.triton.plan import Plan
 
-__all__ = [
-    "aggregate",
-    "backpropagate",
-    "empty",
-    "group",
-    "parts",
-    "score_nodes",
-    "summarise",
-    "survey",
-    "weigh",
-]
+__all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "score_nodes", "summarise", "survey", "weigh"]
 
 
 def _plan(spec: Spec, value: Tensor) -> Plan:
@@ -35,10 +25,7 @@ def _start(kernel: Any, call: Call, plan: Plan, pieces: int, *arguments: Any) ->
     if call.buffers.sums is not None:
         blocks = min(blocks, call.buffers.sums.size(0))
     # With one channel a thread, a fused multiply-add would round a head's logit differently in each.
-    options = {
-        "num_warps": plan.warps,
-        "enable_fp_fusion": plan.score == "additive" or plan.channels % 2 == 0,
-    }
+    options = {"num_warps": plan.warps, "enable_fp_fusion": plan.score == "additive" or plan.channels % 2 == 0}
     launch(kernel, (blocks, plan.head_groups), call.buffers.value, call.buffers, *arguments, **options)
 
 
@@ -89,9 +76,7 @@ def backpropagate(call: Call, grouping: Grouping, by_source: bool) -> None:
         # Every head adds to an edge's features, and groups of heads run in different programs.
         groups = _plan(call.spec, call.buffers.value).head_groups
         slabs = d_edge.new_zeros((groups, *d_edge.shape), dtype=torch.float32)
-        _walk(
-            backward.backpropagate, call._replace(buffers=call.buffers._replace(d_edge=slabs)), grouping, True
-        )
+        _walk(backward.backpropagate, call._replace(buffers=call.buffers._replace(d_edge=slabs)), grouping, True)
         d_edge.copy_(slabs.sum(0))
     else:
         _walk(backward.backpropagate, call, grouping, by_source)

@@ -12,14 +12,7 @@ from gat_sparse.backends.triton.pieces import (
     partial_heads,
     tail_chunks,
 )
-from gat_sparse.backends.triton.scores import (
-    dropout_factor,
-    load_att,
-    load_query,
-    load_source,
-    recompute_weight,
-    score,
-)
+from gat_sparse.backends.triton.scores import dropout_factor, load_att, load_query, load_source, recompute_weight, score
 from gat_sparse.backends.triton.tiles import (
     Tile,
     load_heads,
@@ -77,9 +70,7 @@ def _absorb(state: Tile, terms: Tile, tilts: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def _load_piece(
-    partial: Tile, heads: Tile, chunk: Tile, live: Tile, plan: tl.constexpr, tilts: tl.constexpr
-) -> Tile:
+def _load_piece(partial: Tile, heads: Tile, chunk: Tile, live: Tile, plan: tl.constexpr, tilts: tl.constexpr) -> Tile:
     top = tl.where(live, load_heads(heads, chunk * PARTIAL_HEADS, live, plan), float("-inf"))
     total = load_heads(heads, chunk * PARTIAL_HEADS + 1, live, plan)
     out = load_rows(partial, chunk * PARTIAL_ROWS, live, plan)

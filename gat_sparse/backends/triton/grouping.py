@@ -68,9 +68,7 @@ def _place(
     lane = _block_lanes()
     live = lane < slots
     position = tl.load(order + lane, live, other=0)
-    node = tl.where(
-        position < edges, tl.load(other + position, live & (position < edges), 0), position - edges
-    )
+    node = tl.where(position < edges, tl.load(other + position, live & (position < edges), 0), position - edges)
     entry = tl.join(node.to(tl.int32), position.to(tl.int32))
     tl.store(entries + 2 * lane[:, None] + tl.arange(0, 2)[None, :], entry, live[:, None])
 

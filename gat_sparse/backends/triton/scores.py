@@ -4,14 +4,7 @@ import triton
 import triton.language as tl
 
 from gat_sparse.backends import interface
-from gat_sparse.backends.triton.tiles import (
-    Tile,
-    head_lanes,
-    load_heads,
-    load_parameter,
-    load_rows,
-    over_channels,
-)
+from gat_sparse.backends.triton.tiles import Tile, head_lanes, load_heads, load_parameter, load_rows, over_channels
 
 MIX_FIRST = tl.constexpr(interface.MIX_FIRST)
 MIX_SECOND = tl.constexpr(interface.MIX_SECOND)
@@ -108,9 +101,7 @@ def score(
 
 
 @triton.jit
-def score_gradient(
-    d_logit: Tile, inner: Tile, query: Tile, att: Tile, slope: Tile, plan: tl.constexpr
-) -> Tile:
+def score_gradient(d_logit: Tile, inner: Tile, query: Tile, att: Tile, slope: Tile, plan: tl.constexpr) -> Tile:
     """An edge's share of the gradients of its query and its key."""
     if plan.score == "dot":
         d_logit = d_logit * plan.dot_scale
@@ -138,15 +129,11 @@ def _mix(bits: Tile) -> Tile:
 
 
 @triton.jit
-def dropout_factor(
-    buffers: Tile, position: Tile, threshold: Tile, kept_scale: Tile, plan: tl.constexpr
-) -> Tile:
+def dropout_factor(buffers: Tile, position: Tile, threshold: Tile, kept_scale: Tile, plan: tl.constexpr) -> Tile:
     factor = 1.0
     if buffers.seed is not None:
         seed = tl.load(buffers.seed)
         stream = (seed * MIX_FIRST + (seed >> 32) + head_lanes(plan).to(tl.int64) * HEAD_STRIDE).to(tl.uint32)
-        bits = _mix(
-            tl.add(_mix(position.to(tl.uint32) ^ seed.to(tl.uint32)), stream, sanitize_overflow=False)
-        )
+        bits = _mix(tl.add(_mix(position.to(tl.uint32) ^ seed.to(tl.uint32)), stream, sanitize_overflow=False))
         factor = tl.where((bits >> (32 - DRAW_BITS)).to(tl.int32) >= threshold, kept_scale, 0.0)
     return factor
