@@ -17,9 +17,9 @@ from benchmarks.harness import Trial
 from gat_sparse.backends.triton import plan
 from gat_sparse.measure import Step, time_in_turns
 
-KERNELS = ("score_nodes", "aggregate", "summarise", "backpropagate")
+KERNELS = ("aggregate", "summarise", "backpropagate")
 REPEATS = 3
-SWEEP = {"unroll": (2, 8), "lane_bytes": (8, 32), "warps": (2, 4), "chunk": (128, 512), "programs": (4096, 65536)}
+SWEEP = {"unroll": (2, 8), "lane_bytes": (8, 32), "warps": (2, 4), "chunk": (64, 256), "programs": (4096, 65536)}
 
 
 def copy_bandwidth(device: torch.device) -> float:
@@ -54,7 +54,7 @@ def gathered_bytes(trial: Trial) -> int:
         4 * case.heads,
     )
     passes = {
-        "GATConv": [row + per_head, grad + 4 * per_head],
+        "GATConv": [row, grad + 4 * per_head],
         "GATv2Conv": [row, row, grad + row + 3 * per_head],
         "TransformerConv": [2 * row, 2 * row, grad + row + 3 * per_head],
     }[case.layer]
@@ -70,7 +70,7 @@ def our_step(trial: Trial) -> Step:
 
 @contextlib.contextmanager
 def _tuned(changes: dict[str, int]) -> Iterator[None]:
-    default, plan.TUNING = plan.TUNING, dataclasses.replace(plan.TUNING, **changes)
+    default, plan.TUNING = plan.TUNING, plan.TUNING._replace(**changes)
     try:
         yield
     finally:

@@ -1,4 +1,3 @@
-import dataclasses
 import math
 import os
 import shutil
@@ -76,7 +75,7 @@ def seeded_and_poisoned(monkeypatch):
     torch.manual_seed(0)
 
     def poisoned(like, shape, dtype):
-        return like.new_full(shape, math.nan, dtype=dtype)
+        return like.new_full(shape, math.nan if dtype.is_floating_point else -1, dtype=dtype)
 
     for fused in FUSED:
         monkeypatch.setattr(backends.load(fused.backend), "empty", poisoned)
@@ -96,7 +95,7 @@ def short_chunks(monkeypatch):
 def retune(monkeypatch, **changes):
     from gat_sparse.backends.triton import plan
 
-    monkeypatch.setattr(plan, "TUNING", dataclasses.replace(plan.TUNING, **changes))
+    monkeypatch.setattr(plan, "TUNING", plan.TUNING._replace(**changes))
 
 
 @pytest.fixture(scope="session")

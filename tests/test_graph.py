@@ -20,8 +20,9 @@ def topology_of(edge_index, backend="numba"):
 
 
 @pytest.mark.parametrize("loops", [0, 30])
-def test_grouping_is_a_stable_sort(loops, fused):
-    edges = 3000 if fused.interpreted else 300_000
+@pytest.mark.parametrize("edges", [0, 700, 300_000])
+def test_grouping_is_a_stable_sort(edges, loops, fused):
+    edges = min(edges, 30_000) if fused.interpreted else edges
     key, other = torch.randint(1500, (edges,)), torch.randint(30, (edges,))
     grouping = backends.load(fused.backend).group(key.int().to(fused.device), other.int().to(fused.device), 1502, loops)
     rows = torch.cat([key.masked_fill((key == other) & (loops > 0), 1502), torch.arange(loops)])

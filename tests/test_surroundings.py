@@ -57,7 +57,7 @@ if os.fork() == 0:  # keeps two threads, which torch's own operations would not 
     signal.alarm(120)
     from gat_sparse.backends.numba import survey
     edges = torch.from_numpy(__import__("numpy").zeros(500_000, "int64"))
-    os._exit(survey(edges, edges, (1, 1), None) != (True, False))
+    os._exit(survey(edges, edges, (1, 1), torch.empty(2, 500_000, dtype=torch.int32), False) != (True, True))
 print(os.wait()[1])
 """
     assert run_python(CHECK + code).split() == ["1", "0"]

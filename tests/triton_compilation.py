@@ -3,6 +3,7 @@
 `python -m tests.triton_compilation 90` prints a JSON line for each. It needs TRITON_INTERPRET unset.
 """
 
+import functools
 import json
 import re
 import subprocess
@@ -16,10 +17,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 import gat_sparse
-from gat_sparse.backends import triton as backend
 from gat_sparse.backends.triton import grouping
 from gat_sparse.ops import routing
 
+launching = sys.modules["gat_sparse.backends.triton.launch"]
 LAYERS = ("GATConv", "GATv2Conv", "TransformerConv")
 COMMON = [(8, 8, torch.float32), (8, 8, torch.bfloat16), (4, 64, torch.float32)]
 
@@ -38,6 +39,16 @@ class AbsentGPU:
 
     def get_current_stream(self, device):
         return 0
+
+
+class Warmup:
+    """Turns `kernel[grid](...)` into a compilation."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return functools.partial(self.kernel.warmup, grid=grid)
 
 
 def describe(compiled):
@@ -70,15 +81,15 @@ def main(architecture):
     routing._INTERPRETED = True  # lets CPU tensors through
     seen, is_common = set(), True
 
-    def compile_only(kernel, grid, on, *arguments, **options):
-        compiled = kernel.warmup(*arguments, grid=grid, **options)
+    def compile_only(kernel, grid, *arguments, **options):
+        compiled = dispatch(Warmup(kernel), grid, *arguments, **options)
         if compiled.hash not in seen:
             seen.add(compiled.hash)
             print(json.dumps({"common": is_common, **describe(compiled)}), flush=True)
-        if kernel is grouping._place:  # torch indexes with the entries
-            arguments[3].zero_(), arguments[4].zero_()
+        if kernel in (grouping._place, grouping._rank):  # torch indexes with the entries
+            arguments[0][-2].zero_(), arguments[0][-1].zero_()
 
-    backend.launch = grouping.launch = compile_only
+    dispatch, launching.dispatch = launching.dispatch, compile_only
     for name in LAYERS:
         for shape in COMMON:
             step(name, *shape)
@@ -90,6 +101,7 @@ def main(architecture):
         step(name, 1, 1, torch.float32, bias=False)
         step(name, 3, 7, torch.float16, edge_dim=3, attention=True, dropout=0.5)
         step(name, 6, 121, torch.float32, edge_dim=20, concat=False)
+    grouping.MOST_RANKED = 0
     leaves = [torch.randn(shape, requires_grad=True) for shape in [(8, 2), (8, 2), (8, 2, 4), (3000, 2)]]
     edge_index = torch.randint(8, (2, 3000), dtype=torch.int32)
     for _ in range(2):  # the second call compares with the cached edges

@@ -107,8 +107,13 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 class FusedBackend(Protocol):
     """Kernels trust their input: only `survey` may see an index that has not been checked."""
 
-    def survey(self, source: Tensor, target: Tensor, size: tuple[int, int], known: Tensor | None) -> tuple[bool, bool]:
-        """Whether every index is within `size`, and whether the edges equal `known` (int32, [2, edges])."""
+    def survey(
+        self, source: Tensor, target: Tensor, size: tuple[int, int], copy: Tensor, compare: bool
+    ) -> tuple[bool, bool]:
+        """Whether every index is within `size`, and whether the edges equal `copy` (int32, [2, edges]).
+
+        Without `compare`, the edges are written to `copy` instead.
+        """
 
     def group(self, key: Tensor, other: Tensor, rows: int, loops: int) -> Grouping:
         """Sorts edges by `key`. With `loops` > 0, that many new self-loops replace the given ones."""
@@ -116,14 +121,11 @@ class FusedBackend(Protocol):
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """An uninitialised tensor on the device of `like`."""
 
-    def parts(self, spec: Spec, value: Tensor, by_source: Grouping) -> int:
+    def parts(self, spec: Spec, value: Tensor, grad: Tensor, by_source: Grouping) -> int:
         """How many shares `Buffers.sums` needs."""
 
-    def score_nodes(self, call: Call) -> None:
-        """Writes `key` from `att`, and `query` from `att_target` if that is given."""
-
     def aggregate(self, call: Call, by_target: Grouping) -> None:
-        """Writes `result`, and those of `stats`, `out` and `tilt` that are given."""
+        """Writes `result`, those of `stats`, `out` and `tilt` that are given, and a derived `key` or `query`."""
 
     def weigh(self, call: Call, by_target: Grouping) -> None:
         """Writes `attention`."""

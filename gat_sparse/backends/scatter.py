@@ -24,7 +24,8 @@ def is_transforming() -> bool:
 
 def is_recording() -> bool:
     """Whether operations are being recorded into a program that must run without this package."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    # Under torch.compile, torch 2.11 takes `is_exporting()` to be true, so we read the flag behind it.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
 def _uses_torch_scatter(index: Tensor) -> bool:

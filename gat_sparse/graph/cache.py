@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gat_sparse import backends
+from gat_sparse.graph import streams
 from gat_sparse.graph.topology import Topology, check_counts, check_indices, snapshot
 
 MOST_ENTRIES = 256
@@ -47,7 +48,7 @@ def look_up(backend: str, source: Tensor, target: Tensor, size: tuple[int, int])
     """Checks the edges, with one wait for the device, and returns their topology."""
     edges = source.size(0)
     check_counts(edges, size)
-    if source.is_cuda and torch.cuda.is_current_stream_capturing():
+    if streams.is_capturing(source):
         raise RuntimeError(
             "a CUDA graph cannot check on each replay that edge_index is unchanged: "
             "pass gat_sparse.Graph(edge_index, size), made before the capture"
@@ -55,13 +56,16 @@ def look_up(backend: str, source: Tensor, target: Tensor, size: tuple[int, int])
     storage = source.untyped_storage()
     key = id(storage), source.storage_offset(), edges, size
     entry = _entries.get(key)
-    in_range, unchanged = backends.load(backend).survey(source, target, size, entry and entry.copy)
+    fused = backends.load(backend)
+    copy = fused.empty(source, (2, edges), torch.int32) if entry is None else entry.copy
+    in_range, unchanged = fused.survey(source, target, size, copy, entry is not None)
     if not in_range:
         check_indices(source, target, size)
         raise RuntimeError("edge_index was changed while it was being checked")
     if entry is None or not unchanged:
-        index = snapshot(source, target)
-        entry = _Entry(Topology(index[0], index[1], size), index, weakref.ref(storage, lambda _: _forget(key)))
+        copy = copy if entry is None else snapshot(source, target)
+        first, second = copy.unbind()
+        entry = _Entry(Topology(first, second, size), copy, weakref.ref(storage, lambda _: _forget(key)))
     _remember(key, entry)
     return entry.topology
 

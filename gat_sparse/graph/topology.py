@@ -1,12 +1,11 @@
 """Checked edges, with the groupings that kernels walk."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from gat_sparse import backends
 from gat_sparse.backends.interface import Grouping
+from gat_sparse.graph import streams
 
 LIMIT = 2**31 - 1  # node ids and positions in the input are stored as int32
 
@@ -40,31 +39,22 @@ class Topology:
 
     def __init__(self, source: Tensor, target: Tensor, size: tuple[int, int]) -> None:
         self.source, self.target, self.size = source, target, size
-        self._groupings: dict[tuple[str, bool, bool], tuple[Grouping, Any, Any]] = {}
+        self._edges = streams.Shared(source)  # `target` is in the same allocation
+        self._groupings: dict[tuple[str, bool, bool], tuple[Grouping, streams.Shared]] = {}
 
-    def claim_for_stream(self) -> None:
-        """Keeps the edges' memory from being reused while work queued on the current stream may read it."""
-        if self.source.is_cuda and not torch.cuda.is_current_stream_capturing():
-            self.source.record_stream(torch.cuda.current_stream(self.source.device))  # `target` shares its memory
+    def claim(self) -> None:
+        """Call before the current stream reads the edges."""
+        self._edges.claim()
 
     def grouping(self, backend: str, by_source: bool, loops: bool) -> Grouping:
-        stream = torch.cuda.current_stream(self.source.device) if self.source.is_cuda else None
         found = self._groupings.get((backend, by_source, loops))
         if found is not None:
-            grouping, maker, made = found
-            # A capture starts with the device idle, and must not depend on work outside it.
-            if stream is not None and stream != maker and not torch.cuda.is_current_stream_capturing():
-                stream.wait_event(made)
-                for tensor in grouping:
-                    tensor.record_stream(stream)
-            return grouping
-
-        self.claim_for_stream()
+            found[1].claim()
+            return found[0]
+        self.claim()
         ends = (self.source, self.target) if by_source else (self.target, self.source)
         rows = self.size[0 if by_source else 1]
         grouping = backends.load(backend).group(*ends, rows, min(self.size) if loops else 0)
-        if stream is None:
-            self._groupings[backend, by_source, loops] = grouping, None, None
-        elif not torch.cuda.is_current_stream_capturing():  # captured work has not run yet
-            self._groupings[backend, by_source, loops] = grouping, stream, stream.record_event()
+        if not streams.is_capturing(self.source):  # captured work has not run yet
+            self._groupings[backend, by_source, loops] = grouping, streams.Shared(*grouping)
         return grouping

@@ -37,7 +37,7 @@ def checked(edges: Edges, backend: str, device: torch.device) -> Edges:
     if torch.compiler.is_compiling():
         return edges
     if edges.topology is not None:
-        edges.topology.claim_for_stream()
+        edges.topology.claim()
         return edges
     source, target = edges.source, edges.target
     if backend == "scatter":

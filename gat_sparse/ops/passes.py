@@ -64,6 +64,7 @@ def allocate_outputs(
     value, heads, (sources, targets) = inputs.value, settings.heads, size
     rows, wide = (targets, value.size(1)), sum_dtype(value.dtype)
     additive, weighs = settings.score == "additive", settings.attention != "none"
+    keeps_keys = additive and inputs.att is not None and settings.backend == "numba"  # a GPU recomputes them
     slots = edges + torch.sym_min(sources, targets) if settings.loops else edges
     return Outputs(
         empty(value, rows, settings.dtype),
@@ -71,7 +72,7 @@ def allocate_outputs(
         empty(value, rows, wide) if training else None,
         empty(value, rows, wide) if training and additive else None,
         empty(value, (targets, interface.STATS_FIELDS, heads), wide) if training or weighs else None,
-        empty(value, (sources, heads), wide) if additive and inputs.att is not None else None,
+        empty(value, (sources, heads), wide) if keeps_keys else None,
         empty(value, (targets, heads), wide) if inputs.att_target is not None else None,
     )
 
@@ -92,8 +93,6 @@ def forward(inputs: Inputs, seed: Tensor | None, topology: Topology, settings: S
     outputs = allocate_outputs(inputs, settings, topology.source.size(0), topology.size, training, backend.empty)
     buffers = Buffers(*_given(inputs, seed, outputs) + list(outputs[:5]))
     call = Call(_spec(inputs, settings), buffers, settings.slope, settings.dropout)
-    if outputs.derived_key is not None:
-        backend.score_nodes(call)
     backend.aggregate(call, by_target)
     if settings.attention == "dropped":
         backend.weigh(call, by_target)
@@ -138,7 +137,7 @@ def backward(
     if d_edge is not None:
         d_edge.zero_()  # dropped self-loops are not visited
     summary = backend.empty(value, (targets, interface.SUMMARY_FIELDS, spec.heads), wide)
-    parts = backend.parts(spec, value, by_source)
+    parts = backend.parts(spec, value, grad, by_source)
     sums = value.new_zeros((parts, interface.EDGE_WEIGHT_SUM + spec.edge_dim, value.size(1)), dtype=wide)
 
     read = [*_given(inputs, seed, saved), None, None, out, tilt, stats, dense(grad), pull, pull_total]

@@ -14,7 +14,7 @@ from gat_sparse.backends.numba.jit import Kernel
 from gat_sparse.backends.numba.memory import empty
 from gat_sparse.backends.numba.pieces import BLOCK, ROW_COST
 
-__all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "score_nodes", "summarise", "survey", "weigh"]
+__all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "summarise", "survey", "weigh"]
 
 CHUNK = 4096  # rows with more edges are split between tasks
 TASK_SIZE = 1 << 17  # about how many values a task gathers; less is not worth waking a thread for
@@ -59,15 +59,13 @@ def _run(build: Callable[..., Any], call: Call, rows: int, grouping: Grouping | 
     kernel.run(tasks, workers, (*arguments, *settings, False))
 
 
-def parts(spec: Spec, value: Tensor, by_source: Grouping) -> int:
+def parts(spec: Spec, value: Tensor, grad: Tensor, by_source: Grouping) -> int:
     return _count_tasks(spec, value.size(0), by_source.entries.size(0)) or 1
 
 
-def score_nodes(call: Call) -> None:
-    _run(forward.score_nodes, call, call.buffers.value.size(0), None)
-
-
 def aggregate(call: Call, by_target: Grouping) -> None:
+    if call.spec.score == "additive" and call.buffers.att is not None:
+        _run(forward.score_nodes, call, call.buffers.value.size(0), None)
     _run(forward.aggregate, call, by_target.rows, by_target, call.buffers.tilt is not None)
 
 

@@ -1,5 +1,6 @@
 """Checking edges, and a stable counting sort of them."""
 
+import ctypes
 import functools
 from typing import Any
 
@@ -12,7 +13,7 @@ from gat_sparse.backends.numba import threads
 from gat_sparse.backends.numba.jit import Kernel, inline
 from gat_sparse.backends.numba.memory import empty
 from gat_sparse.backends.numba.pieces import OVERRUN
-from gat_sparse.backends.numba.vectors import Value, given
+from gat_sparse.backends.numba.vectors import Value
 
 EDGES_PER_TASK = 1 << 16
 _COUNT, _OFFSETS, _PLACE = range(3)
@@ -23,13 +24,15 @@ def _build_survey(contiguous: bool) -> Any:
     @inline
     def survey(c: Value, task: int, _worker: int) -> None:
         source_stride, target_stride = (1, 1) if contiguous else (c.source_stride, c.target_stride)
-        last_source, last_target, compare = c.sources - 1, c.targets - 1, given(c.known)
+        last_source, last_target, compare = c.sources - 1, c.targets - 1, c.compare > 0
         negative = changed = 0
         for edge in range(task * EDGES_PER_TASK, min((task + 1) * EDGES_PER_TASK, c.edges)):
             source, target = c.source[edge * source_stride], c.target[edge * target_stride]
             negative |= source | target | (last_source - source) | (last_target - target)
             if compare:
-                changed |= (source ^ c.known[edge]) | (target ^ c.known[c.edges + edge])
+                changed |= (source ^ c.copy[edge]) | (target ^ c.copy[c.edges + edge])
+            else:
+                c.copy[edge], c.copy[c.edges + edge] = source, target
         if negative < 0:
             c.flags[0] = 1
         if changed:
@@ -41,19 +44,17 @@ def _build_survey(contiguous: bool) -> Any:
 @functools.cache
 def _survey_kernel(dtype: torch.dtype, contiguous: bool) -> Kernel:
     index = _INT64S if dtype == torch.int64 else _INT32S
-    pointers = {"source": index, "target": index, "known": _INT32S, "flags": _INT64S}
-    numbers = dict.fromkeys(["source_stride", "target_stride", "edges", "sources", "targets"], types.int64)
+    pointers = {"source": index, "target": index, "copy": _INT32S, "flags": _INT64S}
+    numbers = dict.fromkeys(["source_stride", "target_stride", "edges", "sources", "targets", "compare"], types.int64)
     return Kernel(_build_survey, (contiguous,), pointers | numbers)
 
 
-def survey(source: Tensor, target: Tensor, size: tuple[int, int], known: Tensor | None) -> tuple[bool, bool]:
-    edges, strides = source.size(0), (source.stride(0), target.stride(0))
-    flags = source.new_zeros(2, dtype=torch.int64)
-    pointers = (source.data_ptr(), target.data_ptr(), 0 if known is None else known.data_ptr(), flags.data_ptr())
+def survey(source: Tensor, target: Tensor, size: tuple[int, int], copy: Tensor, compare: bool) -> tuple[bool, bool]:
+    edges, strides, flags = source.size(0), (source.stride(0), target.stride(0)), (ctypes.c_int64 * 2)()
+    pointers = source.data_ptr(), target.data_ptr(), copy.data_ptr(), ctypes.addressof(flags)
     kernel = _survey_kernel(source.dtype, strides == (1, 1))
-    kernel.run(-(-edges // EDGES_PER_TASK), threads.available(), (*pointers, *strides, edges, *size))
-    outside, changed = flags.tolist()
-    return not outside, known is not None and not changed
+    kernel.run(-(-edges // EDGES_PER_TASK), threads.available(), (*pointers, *strides, edges, *size, compare))
+    return not flags[0], not flags[1]
 
 
 def _build_sort() -> Any:

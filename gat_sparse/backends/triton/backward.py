@@ -108,7 +108,7 @@ def _unproject_edges(
     """Backward through the edge projection. `d_edge` has one slab for each group of heads."""
     updated = ()
     for feature in tl.static_range(len(d_weight)):
-        updated += (d_weight[feature] + d_rows * load_feature(buffers, position, live, feature, plan),)
+        updated += (tl.fma(d_rows, load_feature(buffers, position, live, feature, plan), d_weight[feature]),)
         if buffers.d_edge is not None:
             d_feature = over_channels(d_rows * load_parameter(buffers.edge_weight, feature, plan))
             index = (tl.program_id(1).to(tl.int64) * slots + position) * plan.edge_dim + feature
@@ -119,9 +119,6 @@ def _unproject_edges(
 @triton.jit(do_not_specialize=["rows", "slots", "threshold"])
 def backpropagate(
     buffers: Tile,
-    ptr: Tile,
-    entries: Tile,
-    partial: Tile,
     rows: Tile,
     slots: Tile,
     slope: Tile,
@@ -133,7 +130,7 @@ def backpropagate(
 ) -> None:
     additive: tl.constexpr = plan.score == "additive"
     att = load_att(buffers, plan)
-    heads = partial_heads(partial, slots, plan)
+    partial, heads = buffers.partial, partial_heads(buffers.partial, slots, plan)
     d_att, d_att_target = zero_rows(plan), zero_rows(plan)
     d_weight = ()
     for _feature in tl.static_range(tl.constexpr(plan.edge_dim)):
@@ -145,9 +142,9 @@ def backpropagate(
 
     block = tl.program_id(0).to(tl.int64)
     while block * plan.tile_rows < pieces:
-        row, exists, start, length, tail_pieces = find_pieces(ptr, block, rows, plan, tails)
+        row, exists, start, length, tail_pieces = find_pieces(buffers.ptr, block, rows, plan, tails)
         if by_source:
-            own = load_source(buffers, row, exists, plan)
+            own = load_source(buffers, att, row, exists, plan)
         else:
             own = _load_target(buffers, row, exists, plan)
         d_value = zero_rows(plan)
@@ -158,11 +155,11 @@ def backpropagate(
 
         step, steps = 0, tl.max(length)
         while step < steps:
-            edges = load_entries(entries, start, length, step, plan)
+            edges = load_entries(buffers.entries, start, length, step, plan)
             if by_source:
                 others = [_load_target(buffers, edge[0], edge[2], plan) for edge in edges]
             else:
-                others = [load_source(buffers, edge[0], edge[2], plan) for edge in edges]
+                others = [load_source(buffers, att, edge[0], edge[2], plan) for edge in edges]
             for k in tl.static_range(len(edges)):
                 _other, position, live = edges[k]
                 if by_source:
@@ -181,16 +178,15 @@ def backpropagate(
                 d_query, d_key = score_gradient(d_logit, inner, query, att, slope, plan)
 
                 if by_source:
-                    d_message = kept * grad
+                    d_value = tl.fma(kept, grad, d_value)
                     if plan.score == "gatv2":
-                        d_value += d_message + d_key
+                        d_value += d_key
                         d_att += tl.where(live, d_logit * leaky_relu(inner, slope), 0.0)
                     else:
-                        d_value += d_message
                         d_own += d_key
                     d_edge = d_key
                     if plan.score == "dot":
-                        d_edge = d_key + d_message
+                        d_edge = tl.fma(kept, grad, d_key)
                     if plan.edge == "features":
                         d_weight = _unproject_edges(buffers, d_edge, d_weight, position, live, slots, plan)
                     elif buffers.d_edge is not None:
@@ -228,7 +224,7 @@ def backpropagate(
 
             if by_source:
                 if additive and buffers.att is not None:
-                    d_value += d_own * load_parameter(buffers.att, 0, plan)
+                    d_value += d_own * att
                     d_att += d_own * own[1]
                 elif additive:
                     store_heads(buffers.d_key, row, exists, d_own, plan)

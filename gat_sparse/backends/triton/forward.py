@@ -18,8 +18,6 @@ from gat_sparse.backends.triton.tiles import (
     load_heads,
     load_parameter,
     load_rows,
-    over_channels,
-    row_lanes,
     store_heads,
     store_rows,
     zero_heads,
@@ -30,17 +28,6 @@ TOP = tl.constexpr(interface.TOP)
 INVERSE = tl.constexpr(interface.INVERSE)
 STATS_FIELDS = tl.constexpr(interface.STATS_FIELDS)
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # finite, so a row of -inf logits gets weights of zero
-
-
-@triton.jit(do_not_specialize=["nodes"])
-def score_nodes(buffers: Tile, nodes: Tile, plan: tl.constexpr) -> None:
-    node = row_lanes(tl.program_id(0), plan)
-    exists = node < nodes
-    value = load_rows(buffers.value, node, exists, plan)
-    store_heads(buffers.key, node, exists, over_channels(value * load_parameter(buffers.att, 0, plan)), plan)
-    if buffers.att_target is not None:
-        query = over_channels(value * load_parameter(buffers.att_target, 0, plan))
-        store_heads(buffers.query, node, exists, query, plan)
 
 
 @triton.jit
@@ -62,10 +49,10 @@ def _absorb(state: Tile, terms: Tile, tilts: tl.constexpr) -> Tile:
         logit, count, row, positive_count, positive_row = terms[k]
         weight = tl.exp(logit - top)
         total += weight * count
-        out += weight * row[0] * row[1]
+        out = tl.fma(weight * row[0], row[1], out)
         if tilts:
             positive_total += weight * positive_count
-            positive_out += weight * positive_row[0] * positive_row[1]
+            positive_out = tl.fma(weight * positive_row[0], positive_row[1], positive_out)
     return top, total, out, positive_total, positive_out
 
 
@@ -84,9 +71,6 @@ def _load_piece(partial: Tile, heads: Tile, chunk: Tile, live: Tile, plan: tl.co
 @triton.jit(do_not_specialize=["rows", "slots", "threshold"])
 def aggregate(
     buffers: Tile,
-    ptr: Tile,
-    entries: Tile,
-    partial: Tile,
     rows: Tile,
     slots: Tile,
     slope: Tile,
@@ -95,16 +79,21 @@ def aggregate(
     plan: tl.constexpr,
     tails: tl.constexpr,
 ) -> None:
-    row, exists, start, length, tail_pieces = find_pieces(ptr, tl.program_id(0), rows, plan, tails)
-    query = load_query(buffers, row, exists, plan)
+    row, exists, start, length, tail_pieces = find_pieces(buffers.ptr, tl.program_id(0), rows, plan, tails)
+    if buffers.att_target is not None:
+        query = load_source(buffers, load_parameter(buffers.att_target, 0, plan), row, exists, plan)[0]
+        if not tails:
+            store_heads(buffers.query, row, exists, query, plan)
+    else:
+        query = load_query(buffers, row, exists, plan)
     att = load_att(buffers, plan)
     tilts: tl.constexpr = buffers.tilt is not None
     state = zero_heads(plan) + LOWEST, zero_heads(plan), zero_rows(plan), zero_heads(plan), zero_rows(plan)
 
     step, steps = 0, tl.max(length)
     while step < steps:
-        edges = load_entries(entries, start, length, step, plan)
-        sources = [load_source(buffers, edge[0], edge[2], plan) for edge in edges]
+        edges = load_entries(buffers.entries, start, length, step, plan)
+        sources = [load_source(buffers, att, edge[0], edge[2], plan) for edge in edges]
         terms = ()
         for k in tl.static_range(len(edges)):
             _source, position, live = edges[k]
@@ -116,7 +105,7 @@ def aggregate(
         state = _absorb(state, terms, tilts)
         step += plan.unroll
 
-    heads = partial_heads(partial, slots, plan)
+    partial, heads = buffers.partial, partial_heads(buffers.partial, slots, plan)
     if tails:
         top, total, out, positive_total, positive_out = state
         chunk = start // plan.chunk
@@ -153,9 +142,6 @@ def aggregate(
 @triton.jit(do_not_specialize=["rows", "slots", "threshold"])
 def weigh(
     buffers: Tile,
-    ptr: Tile,
-    entries: Tile,
-    partial: Tile,
     rows: Tile,
     slots: Tile,
     slope: Tile,
@@ -164,15 +150,15 @@ def weigh(
     plan: tl.constexpr,
     tails: tl.constexpr,
 ) -> None:
-    row, exists, start, length, _tail_pieces = find_pieces(ptr, tl.program_id(0), rows, plan, tails)
+    row, exists, start, length, _tail_pieces = find_pieces(buffers.ptr, tl.program_id(0), rows, plan, tails)
     query = load_query(buffers, row, exists, plan)
     att = load_att(buffers, plan)
     top = load_heads(buffers.stats, row * STATS_FIELDS + TOP, exists, plan)
     inverse = load_heads(buffers.stats, row * STATS_FIELDS + INVERSE, exists, plan)
     step, steps = 0, tl.max(length)
     while step < steps:
-        edges = load_entries(entries, start, length, step, plan)
-        sources = [load_source(buffers, edge[0], edge[2], plan) for edge in edges]
+        edges = load_entries(buffers.entries, start, length, step, plan)
+        sources = [load_source(buffers, att, edge[0], edge[2], plan) for edge in edges]
         for k in tl.static_range(len(edges)):
             _source, position, live = edges[k]
             key, value = sources[k]

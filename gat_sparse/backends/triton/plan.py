@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 
@@ -11,16 +12,15 @@ from gat_sparse.backends.interface import Spec
 WARP = 32
 
 
-@dataclass(frozen=True)
-class Tuning:
-    chunk: int = 256  # rows with more edges are split between programs
+class Tuning(NamedTuple):
+    chunk: int = 128  # rows with more edges are split between programs
     unroll: int = 4  # edges of one row that a program loads at once
     lane_bytes: int = 16  # bytes of a feature row that one thread holds
     warps: int = 1
     programs: int = 16384  # cap for kernels that keep a share of the parameter gradients per program
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed at every launch, so by identity
 class Plan:
     """A kernel's compile-time constants. Tiles are [tile_heads, tile_rows, tile_channels]."""
 
@@ -61,7 +61,7 @@ def make_plan(spec: Spec, item_bytes: int, tuning: Tuning) -> Plan:
         tile_channels=channels,
         head_groups=head_groups,
         # Wide rows get longer chunks, so that their partial sums stay a few bytes an edge.
-        chunk=tuning.chunk * max(1, spec.heads * spec.channels // 256),
+        chunk=tuning.chunk * max(1, spec.heads * spec.channels // 128),
         warps=warps,
         programs=max(1, tuning.programs // (head_groups * warps)),
     )

@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 
 from gat_sparse.backends import interface
-from gat_sparse.backends.triton.tiles import Tile, head_lanes, load_heads, load_parameter, load_rows, over_channels
+from gat_sparse.backends.triton.tiles import (
+    Tile,
+    head_lanes,
+    load_heads,
+    load_parameter,
+    load_rows,
+    over_channels,
+    zero_rows,
+)
 
 MIX_FIRST = tl.constexpr(interface.MIX_FIRST)
 MIX_SECOND = tl.constexpr(interface.MIX_SECOND)
@@ -27,9 +35,11 @@ def load_query(buffers: Tile, target: Tile, live: Tile, plan: tl.constexpr) -> T
 
 
 @triton.jit
-def load_source(buffers: Tile, source: Tile, live: Tile, plan: tl.constexpr) -> Tile:
+def load_source(buffers: Tile, att: Tile, source: Tile, live: Tile, plan: tl.constexpr) -> Tile:
     value = load_rows(buffers.value, source, live, plan)
-    if plan.score == "additive":
+    if plan.score == "additive" and buffers.att is not None:
+        key = over_channels(value * att)  # cheaper than gathering a stored score
+    elif plan.score == "additive":
         key = load_heads(buffers.key, source, live, plan)
     elif plan.score == "gatv2":
         key = value
@@ -40,9 +50,9 @@ def load_source(buffers: Tile, source: Tile, live: Tile, plan: tl.constexpr) -> 
 
 @triton.jit
 def load_att(buffers: Tile, plan: tl.constexpr) -> Tile:
-    """GATv2's weights, loaded once before a walk. Other scores ignore the result."""
+    """Loaded once before a walk. Scores that have no `att` ignore the result."""
     att = 0.0
-    if plan.score == "gatv2":
+    if buffers.att is not None:
         att = load_parameter(buffers.att, 0, plan)
     return att
 
@@ -57,10 +67,10 @@ def _edge_rows(buffers: Tile, position: Tile, live: Tile, plan: tl.constexpr) ->
     if plan.edge == "rows":
         rows = load_rows(buffers.edge, position, live, plan)
     else:
-        rows = 0.0
+        rows = zero_rows(plan)
         for feature in tl.static_range(tl.constexpr(plan.edge_dim)):
             weight = load_parameter(buffers.edge_weight, feature, plan)
-            rows = rows + load_feature(buffers, position, live, feature, plan) * weight
+            rows = tl.fma(load_feature(buffers, position, live, feature, plan), weight, rows)
     return rows
 
 
