@@ -89,17 +89,16 @@ UNTUNED = [
     Case("molecules-100", "TransformerConv", 40, 4, 10, edge_dim=11),
 ]
 
-GPU_GRAPHS = (*HEADLINE_GRAPHS, "reddit-like", "products-like")
+LARGE_GRAPHS = ("reddit-like", "products-like")
 GPU = [
-    case
-    for graph in GPU_GRAPHS
-    for case in (
-        *(Case(graph, layer, autocast=autocast) for layer in LAYERS for autocast in (False, True)),
-        Case(graph, edges="Graph" if graph != "molecules-32" else "seen", inference=graph == "molecules-32"),
-    )
+    *(Case(graph, layer, autocast=low) for graph in HEADLINE_GRAPHS for layer in LAYERS for low in (False, True)),
+    *(Case(graph, edges="Graph") for graph in ("Cora", "tolokers", "arxiv-like")),
+    *(case for graph in LARGE_GRAPHS for case in (Case(graph, autocast=True), *(Case(graph, name) for name in LAYERS))),
 ]
-# Turbo-GNN has no heads narrower than 32 channels.
-GPU_WIDE = [Case(graph, layer, 128, 4, 32) for graph in ("tolokers", "arxiv-like", "reddit-like") for layer in LAYERS]
+# For Turbo-GNN, which has no GAT and no heads narrower than 32 channels.
+GPU_WIDE = [
+    Case(graph, layer, 128, 4, 32) for graph in ("tolokers", "arxiv-like", "reddit-like") for layer in LAYERS[1:]
+]
 
 TOY = [Case("toy", layer, 4, 2, 4) for layer in LAYERS]
 

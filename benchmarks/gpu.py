@@ -1,6 +1,7 @@
 """The GPU tests, the card's copy bandwidth, then our backends beside the peers. Saves as it goes."""
 
 import argparse
+import gc
 import os
 import subprocess
 import sys
@@ -9,13 +10,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, gpu_kernels
+from benchmarks import cases, gpu_kernels, graphs
 from benchmarks.harness import Trial, measure, summary
 from benchmarks.results import Results
 from gat_sparse.measure import peak_bytes
 
-CONTENDERS = ("triton", "scatter", "PyG", "PyG compiled", "Turbo-GNN")
-LARGE = ("reddit-like", "products-like")
+
+def contenders_of(case: cases.Case, device: torch.device) -> list[str]:
+    last = [] if device.type != "cuda" else ["Turbo-GNN" if case in cases.GPU_WIDE else "PyG compiled"]
+    return ["triton", "scatter", "PyG", *last]
 
 
 def run_tests(results: Results) -> None:
@@ -30,10 +33,8 @@ def run_tests(results: Results) -> None:
 
 def run_case(case: cases.Case, root: str, device: torch.device, seconds: float, bandwidth: float) -> dict:
     trial = Trial(case, root, device)
-    if device.type != "cuda":
-        return measure(trial, CONTENDERS[:3], seconds)
-    row = measure(trial, CONTENDERS, seconds)
-    if not case.inference:
+    row = measure(trial, contenders_of(case, device), seconds)
+    if device.type == "cuda":
         ours, times = row["results"]["triton"], gpu_kernels.kernel_times(gpu_kernels.our_step(trial))
         walking = times["aggregate"] + times["backpropagate"]
         ours.update(kernel_ms=times, share_of_bandwidth=gpu_kernels.gathered_bytes(trial) / walking / 1e6 / bandwidth)
@@ -42,8 +43,9 @@ def run_case(case: cases.Case, root: str, device: torch.device, seconds: float, 
 
 def whole_model_gb(graph: str, root: str, device: torch.device) -> float:
     """All the memory in use at the peak of a two-layer GAT's first step: inputs and grouping included."""
-    step = gpu_kernels.our_step(Trial(cases.Case(graph, "GAT", edges="new"), root, device))
-    peak_bytes(step, device)
+    graphs.load.cache_clear()  # and with the graph go its groupings
+    gc.collect()
+    peak_bytes(gpu_kernels.our_step(Trial(cases.Case(graph, "GAT"), root, device)), device)
     return torch.cuda.max_memory_allocated(device) / 1e9
 
 
@@ -64,14 +66,21 @@ def main() -> None:
 
     begin, device = time.monotonic(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
     results = Results(arguments.out, device)
-    if not (arguments.skip_tests or arguments.toy or arguments.sweep):
-        run_tests(results)
+    suite = cases.TOY if arguments.toy else cases.GPU + cases.GPU_WIDE
+    chosen = [case for case in suite if arguments.only in str(case)]
+    if not (arguments.toy or arguments.sweep):
+        compiled = [
+            (case, name)
+            for case in chosen
+            for name in ("triton", "PyG compiled")
+            if name in contenders_of(case, device)
+        ]
+        with gpu_kernels.compiling([(case, name, {}) for case, name in compiled], arguments.data):
+            if not arguments.skip_tests:
+                run_tests(results)
     bandwidth = gpu_kernels.copy_bandwidth(device)
     results.note(copy_gb_per_s=bandwidth)
     print(f"copy bandwidth: {bandwidth:.0f} GB/s", flush=True)
-    chosen = [
-        case for case in (cases.TOY if arguments.toy else cases.GPU + cases.GPU_WIDE) if arguments.only in str(case)
-    ]
 
     if arguments.sweep:
         tunings = [{}, *({name: value} for name, values in gpu_kernels.SWEEP.items() for value in values)]
@@ -85,7 +94,7 @@ def main() -> None:
     torch._dynamo.config.recompile_limit = 64  # the compiled peer serves every case from a few programs
     for case in chosen:
         row = run_case(case, arguments.data, device, arguments.seconds, bandwidth)
-        if case == cases.Case(case.graph) and case.graph in LARGE:
+        if case == cases.Case(case.graph) and case.graph in cases.LARGE_GRAPHS:
             row["two_layer_model_gb"] = whole_model_gb(case.graph, arguments.data, device)
         results.add(row)
         print(f"[{time.monotonic() - begin:3.0f} s] {summary(row)}", flush=True)

@@ -2,23 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+from unittest import mock
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import contenders
+from benchmarks import contenders, graphs
 from benchmarks.cases import Case
 from benchmarks.harness import Trial
+from gat_sparse.backends import triton
 from gat_sparse.backends.triton import plan
 from gat_sparse.measure import Step, time_in_turns
 
 KERNELS = ("aggregate", "summarise", "backpropagate")
 REPEATS = 3
+HEAD_START = 2_000_000  # idle cycles before a timed kernel, so that the host has queued it by then
 SWEEP = {"unroll": (2, 8), "lane_bytes": (8, 32), "warps": (2, 4), "chunk": (64, 256), "programs": (4096, 65536)}
 
 
@@ -30,16 +33,24 @@ def copy_bandwidth(device: torch.device) -> float:
 
 
 def kernel_times(step: Step) -> dict[str, float]:
-    """Device milliseconds a step, by kernel. "other" is torch's kernels and the check of the edges."""
+    """Device milliseconds a step, by kernel."""
+    spans = []
+
+    def timed(name: str, launch: Callable[..., None], *arguments: Any) -> None:
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(HEAD_START)
+        start.record()
+        launch(*arguments)
+        stop.record()
+        spans.append((name, start, stop))
+
     step()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    timers: dict[str, Any] = {name: functools.partial(timed, name, getattr(triton, name)) for name in KERNELS}
+    with mock.patch.multiple(triton, **timers):
         for _ in range(REPEATS):
             step()
-        torch.cuda.synchronize()
-    times = dict.fromkeys([*KERNELS, "other"], 0.0)
-    for event in profiler.key_averages():
-        times[event.key if event.key in KERNELS else "other"] += event.self_device_time_total / 1e3 / REPEATS
-    return times
+    torch.cuda.synchronize()
+    return {name: sum(a.elapsed_time(b) for kernel, a, b in spans if kernel == name) / REPEATS for name in KERNELS}
 
 
 def gathered_bytes(trial: Trial) -> int:
@@ -77,17 +88,34 @@ def _tuned(changes: dict[str, int]) -> Iterator[None]:
         plan.TUNING = default
 
 
-def _compile(case: Case, changes: dict[str, int]) -> None:
+def _compile(case: Case, name: str, changes: dict[str, int], root: str) -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the other cores have jobs of their own
+    trial = Trial(case, root, torch.device("cuda"))
+    contender = contenders.make(name, case, trial.size, trial.reference)
+    assert contender is not None
     with _tuned(changes):
-        our_step(Trial(dataclasses.replace(case, graph="molecules-256"), "", torch.device("cuda")))()
+        trial.step(contender)()
+
+
+@contextlib.contextmanager
+def compiling(jobs: list[tuple[Case, str, dict[str, int]]], root: str) -> Iterator[None]:
+    """Fills the compilers' disk caches from other processes, on a middling graph. Leaving waits for them."""
+    graphs.load("tolokers", root, torch.device("cpu"))  # PyG processes a dataset on its first use
+    distinct = {
+        (dataclasses.replace(case, graph="tolokers", edges="seen"), name, str(changes)): changes
+        for case, name, changes in jobs
+    }
+    with ProcessPoolExecutor(min(16, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
+        pending = [pool.submit(_compile, case, name, changes, root) for (case, name, _), changes in distinct.items()]
+        yield
+        for job in pending:
+            job.result()
 
 
 def sweep(cases: list[Case], tunings: list[dict[str, int]], root: str) -> Iterator[dict[str, Any]]:
-    """Kernel times under each change to the launch rule. All cores compile the variants first."""
-    shapes = {dataclasses.replace(case, graph="") for case in cases}
-    with ProcessPoolExecutor(min(16, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
-        for job in [pool.submit(_compile, shape, changes) for shape in shapes for changes in tunings]:
-            job.result()
+    """Kernel times under each change to the launch rule."""
+    with compiling([(case, "triton", changes) for case in cases for changes in tunings], root):
+        pass
     for case in cases:
         step = our_step(Trial(case, root, torch.device("cuda")))
         for changes in tunings:

@@ -55,7 +55,9 @@ def _spec(inputs: Inputs, settings: Settings) -> Spec:
 
 def dense(tensor: Any) -> Any:
     """A tensor, or None, as kernels read it."""
-    return None if tensor is None else tensor.resolve_neg().contiguous()
+    if tensor is None or (tensor.is_contiguous() and not tensor.is_neg()):
+        return tensor
+    return tensor.resolve_neg().contiguous()
 
 
 def allocate_outputs(

@@ -17,7 +17,7 @@ from gat_sparse.backends.numba.pieces import BLOCK, ROW_COST
 __all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "summarise", "survey", "weigh"]
 
 CHUNK = 4096  # rows with more edges are split between tasks
-TASK_SIZE = 1 << 17  # about how many values a task gathers; less is not worth waking a thread for
+TASK_SIZE = 1 << 18  # about how many values a task gathers; less is not worth waking a thread for
 MOST_TASKS = 512
 
 

@@ -16,7 +16,7 @@ from gat_sparse.backends.numba.pieces import OVERRUN
 from gat_sparse.backends.numba.vectors import Value
 
 EDGES_PER_TASK = 1 << 16
-_COUNT, _OFFSETS, _PLACE = range(3)
+_COUNT, _OFFSETS, _PLACE = 1, 2, 4  # stages, which one part can take in one go
 _INT32S, _INT64S = types.CPointer(types.int32), types.CPointer(types.int64)
 
 
@@ -68,12 +68,12 @@ def _build_sort() -> Any:
     def sort(c: Value, part: int, _worker: int) -> None:
         counts = c.counts + part * (c.rows + 1)
         first, last = c.edges * part // c.parts, c.edges * (part + 1) // c.parts
-        if c.stage == _COUNT:
+        if c.stages & _COUNT:
             for row in range(c.rows + 1):
                 counts[row] = 0
             for edge in range(first, last):
                 counts[row_of(c, edge)] += 1
-        elif c.stage == _OFFSETS:
+        if c.stages & _OFFSETS:
             slot = 0
             for row in range(c.rows + 1):
                 c.ptr[row] = slot
@@ -84,7 +84,7 @@ def _build_sort() -> Any:
                     slot += 1
             for spare in range(2 * slot, 2 * (slot + OVERRUN)):
                 c.entries[spare] = 0
-        else:
+        if c.stages & _PLACE:
             for edge in range(first, last):
                 row, other = row_of(c, edge), c.other[edge]
                 slot = counts[row]
@@ -97,7 +97,7 @@ def _build_sort() -> Any:
 @functools.cache
 def _sort_kernel() -> Kernel:
     pointers = {"key": _INT32S, "other": _INT32S, "counts": _INT32S, "ptr": _INT64S, "entries": _INT32S}
-    numbers = dict.fromkeys(["edges", "rows", "loops", "parts", "stage"], types.int64)
+    numbers = dict.fromkeys(["edges", "rows", "loops", "parts", "stages"], types.int64)
     return Kernel(_build_sort, (), pointers | numbers)
 
 
@@ -107,6 +107,7 @@ def group(key: Tensor, other: Tensor, rows: int, loops: int) -> Grouping:
     counts, ptr = empty(key, (parts, rows + 1), torch.int32), empty(key, (rows + 1,), torch.int64)
     entries = empty(key, (edges + loops + OVERRUN, 2), torch.int32)
     arguments = (*(t.data_ptr() for t in (key, other, counts, ptr, entries)), edges, rows, loops, parts)
-    for stage, tasks in ((_COUNT, parts), (_OFFSETS, 1), (_PLACE, parts)):
-        _sort_kernel().run(tasks, parts, (*arguments, stage))
+    steps = [(_COUNT, parts), (_OFFSETS, 1), (_PLACE, parts)] if parts > 1 else [(_COUNT | _OFFSETS | _PLACE, 1)]
+    for stages, tasks in steps:
+        _sort_kernel().run(tasks, parts, (*arguments, stages))
     return Grouping(ptr, entries[: edges + loops])

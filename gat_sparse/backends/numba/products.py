@@ -17,7 +17,7 @@ from gat_sparse.backends.numba.tiles import Tiling
 from gat_sparse.backends.numba.vectors import Value, full, given
 
 PANEL = 64  # nodes that are worked on together, so that their rows stay in the cache
-TASK_SIZE = 1 << 20  # multiply-adds
+TASK_SIZE = 1 << 21  # multiply-adds
 MOST_TASKS = 32  # each task of `sum_outer` has its own copy of the result
 
 
