@@ -1,14 +1,13 @@
 """Times our layers beside PyG's and DGL's, after checking that their outputs agree."""
 
 import argparse
-import os
-from pathlib import Path
 
 import torch
 
 from benchmarks import cases
 from benchmarks.floor import floor_steps
 from benchmarks.harness import Trial, measure, summary, threads
+from benchmarks.options import add_timing_options
 from benchmarks.results import Results
 
 PEERS = ("PyG", "PyG compiled", "PyG with torch_scatter", "DGL")
@@ -17,14 +16,9 @@ PEERS = ("PyG", "PyG compiled", "PyG with torch_scatter", "DGL")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", choices=cases.SUITES, default="quick")
-    parser.add_argument("--only", default="", help="keep the cases whose name contains this")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument(
-        "--data", default=os.environ.get("GAT_SPARSE_DATA", "data"), help="a writable folder of PyG datasets"
-    )
-    parser.add_argument("--out", type=Path, default=Path("results/cpu.json"))
-    parser.add_argument("--seconds", type=float, default=0.5, help="of timing for each contender in a case")
+    add_timing_options(parser, "results/cpu.json", 0.5)
     arguments = parser.parse_args()
 
     results = Results(arguments.out, arguments.device)

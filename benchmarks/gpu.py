@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import cases, gpu_kernels, graphs
 from benchmarks.harness import Trial, measure, summary
+from benchmarks.options import add_timing_options
 from benchmarks.results import Results
 from gat_sparse.measure import peak_bytes
 
@@ -51,12 +52,7 @@ def whole_model_gb(graph: str, root: str, device: torch.device) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", default=os.environ.get("GAT_SPARSE_DATA", "data"), help="a writable folder of PyG datasets"
-    )
-    parser.add_argument("--out", type=Path, default=Path("results/gpu.json"))
-    parser.add_argument("--only", default="", help="keep the cases whose name contains this")
-    parser.add_argument("--seconds", type=float, default=0.25, help="of timing for each contender in a case")
+    add_timing_options(parser, "results/gpu.json", 0.25)
     parser.add_argument("--skip-tests", action="store_true")
     parser.add_argument("--sweep", action="store_true", help="time other launch shapes instead of the peers")
     parser.add_argument("--toy", action="store_true", help="tiny cases; with TRITON_INTERPRET=1 it needs no GPU")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gat_sparse.backends.numba import products
+from gat_sparse.backends.numba import products, sparse_products
 from gat_sparse.ops import projection
 from tests.conftest import Target
 from tests.support import FEATURES, NODES, assert_close, assert_matches, make_pair, outcome, small_graph
@@ -38,3 +38,20 @@ def test_layers_on_them(layer, bipartite, monkeypatch):
         return outcome(conv, x, call=call)
 
     assert_close(*map(forces, pair))
+
+
+def test_sparse_features_on_them(layer, monkeypatch):
+    monkeypatch.setattr(projection, "LEAST_WORK", 1)
+    monkeypatch.setattr(projection, "_HAS_AVX512", True)
+    ours, theirs = make_pair(layer, Target("numba", "cpu"), 300, 40, torch.float32)
+    x, edge_index = torch.randn(2000, 300).relu(), torch.randint(2000, (2, 3000))
+    expected = outcome(theirs, x, edge_index)
+    del expected["input 0"]
+    assert_close(outcome(ours, x.to_sparse_csr(), edge_index), expected)
+
+
+@pytest.mark.parametrize(("ptr", "columns"), [([0, 1, 2], [0, 3]), ([0, 1, 2], [-1, 0]), ([0, 9, 2], [0, 1])])
+def test_broken_sparse_features_are_refused(ptr, columns):
+    x = torch.sparse_csr_tensor(torch.tensor(ptr), torch.tensor(columns), torch.ones(2), (2, 3), check_invariants=False)
+    with pytest.raises(IndexError, match="sparse x"):
+        sparse_products.multiply(x, torch.ones(3, 4), None)

@@ -26,14 +26,23 @@ def suits(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None])
     for weight, bias in zip(weights, biases, strict=True):
         if not 0 < weight.numel() <= LARGEST_WEIGHT or (bias is not None and bias.shape != weight.shape[:1]):
             return False
+    if x.layout != torch.strided and (x.layout != torch.sparse_csr or x.dense_dim() or x.requires_grad):
+        return False
     return all(
         type(tensor) in (Tensor, Parameter)
         and tensor.is_cpu
         and tensor.dtype == torch.float32
-        and tensor.layout == torch.strided
+        and (tensor is x or tensor.layout == torch.strided)
         for tensor in (x, *weights, *biases)
         if tensor is not None
     )
+
+
+def _prepare(x: Tensor) -> tuple[Any, Tensor]:
+    """The module of products for the layout of `x`, and `x` as they read it."""
+    from gat_sparse.backends.numba import products, sparse_products
+
+    return (products, dense(x)) if x.layout == torch.strided else (sparse_products, x)
 
 
 class Project(torch.autograd.Function):
@@ -41,33 +50,25 @@ class Project(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        from gat_sparse.backends.numba import products
-
         weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
         ctx.save_for_backward(x, *weights)
-        x = dense(x)
-        return tuple(
-            products.multiply(x, dense(weight.t()), dense(bias)) for weight, bias in zip(weights, biases, strict=True)
-        )
+        products, x = _prepare(x)
+        pairs = zip(weights, biases, strict=True)
+        return tuple(products.multiply(x, dense(weight.t()), dense(bias)) for weight, bias in pairs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        from gat_sparse.backends.numba import products
-
         (x, *weights), (x_needs_grad, *needs) = ctx.saved_tensors, ctx.needs_input_grad
-        in_torch = needs_reference(grads)
-        d_x = None
-        d_weights: list[Tensor | None] = []
-        d_biases: list[Tensor | None] = []
-        for grad, weight, for_weight, for_bias in zip(grads, weights, needs, needs[len(weights) :], strict=False):
-            grad = grad if in_torch else dense(grad)
-            if x_needs_grad and in_torch:
+        weight_needs, bias_needs, d_x = needs[: len(weights)], needs[len(weights) :], None
+        if needs_reference(grads):
+            d_weights = [grad.t() @ x if need else None for grad, need in zip(grads, weight_needs, strict=True)]
+            for grad, weight in zip(grads, weights, strict=True) if x_needs_grad else ():
                 d_x = grad @ weight if d_x is None else d_x + grad @ weight
-            elif x_needs_grad:
+        else:
+            (products, x), grads = _prepare(x), tuple(map(dense, grads))
+            d_weights = [
+                products.sum_outer(g, x) if need else None for g, need in zip(grads, weight_needs, strict=True)
+            ]
+            for grad, weight in zip(grads, weights, strict=True) if x_needs_grad else ():
                 d_x = products.multiply(grad, dense(weight), None, d_x)
-            if not for_weight:
-                d_weights.append(None)
-            else:
-                d_weights.append(grad.t() @ x if in_torch else products.sum_outer(grad, dense(x)))
-            d_biases.append(grad.sum(0) if for_bias else None)
-        return d_x, *d_weights, *d_biases
+        return d_x, *d_weights, *(grad.sum(0) if need else None for grad, need in zip(grads, bias_needs, strict=True))

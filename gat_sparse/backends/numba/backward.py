@@ -73,7 +73,7 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
     step, wide, tiling, ends = scoring.step, scoring.wide, scoring.tiling, scoring.ends
     of_targets, of_edges, live_lanes = scoring.of_targets, scoring.of_edges, scoring.live_lanes
     score_rows, score, drop = scoring.score_rows, scoring.score, scoring.drop
-    message_tile, key_tile = scoring.message_tile, scoring.key_tile
+    message_tile, key_tile, prefetch_edge = scoring.message_tile, scoring.key_tile, scoring.prefetch_edge
     tiles, lanes, spread, collect = tiling.count, tiling.lanes, tiling.spread, tiling.collect
     load_tile, store_tile, add_tile, prefetch_tile = tiling.load, tiling.store, tiling.add, tiling.prefetch
     sum_tile = tiling.sum
@@ -90,6 +90,8 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                 slot = block + edge
                 ahead = c.entries[2 * (slot + AHEAD)]
                 prefetch_tile((c.grad if by_source else c.value) + ahead * width, tile)
+                if additive:
+                    prefetch_edge(c, slot + AHEAD, tile)
                 if by_source:
                     prefetch(c.summary + ahead * summary_size, summary_size)
                 source, target = ends(c, row, slot)

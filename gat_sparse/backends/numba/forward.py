@@ -57,7 +57,7 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
     scoring = Scoring(spec, bits, False)
     step, wide, tiling = scoring.step, scoring.wide, scoring.tiling
     score_rows, score, load_query = scoring.score_rows, scoring.score, scoring.load_query
-    drop, message_tile = scoring.drop, scoring.message_tile
+    drop, message_tile, prefetch_edge = scoring.drop, scoring.message_tile, scoring.prefetch_edge
     tiles, lanes, spread = tiling.count, tiling.lanes, tiling.spread
     load_tile, store_tile, prefetch_tile = tiling.load, tiling.store, tiling.prefetch
 
@@ -102,6 +102,7 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
                     prefetch_tile(c.value + c.entries[2 * (slot + AHEAD)] * width, tile)
                     if additive:
                         prefetch(c.key + c.entries[2 * (slot + BLOCK)] * heads, heads)
+                        prefetch_edge(c, slot + BLOCK, tile)
                     message = message_tile(c, c.entries[2 * slot], slot, tile)
                     out += spread(kept + edge * heads, tile) * message
                     if tilts:

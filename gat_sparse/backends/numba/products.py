@@ -66,7 +66,7 @@ def _kernel(width: int, over_nodes: bool) -> Kernel:
     return Kernel(_build_product, (width, over_nodes), pointers | dict.fromkeys(["rows", "terms", "adds"], types.int64))
 
 
-def _count_tasks(nodes: int, work: int) -> int:
+def count_tasks(nodes: int, work: int) -> int:
     return max(1, min(MOST_TASKS, nodes // PANEL, work // TASK_SIZE))
 
 
@@ -75,7 +75,7 @@ def multiply(left: Tensor, right: Tensor, bias: Tensor | None, onto: Tensor | No
     (nodes, terms), width = left.shape, right.size(1)
     out = empty(left, (nodes, width), left.dtype) if onto is None else onto
     pointers = left.data_ptr(), right.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()
-    tasks = _count_tasks(nodes, nodes * terms * width)
+    tasks = count_tasks(nodes, nodes * terms * width)
     _kernel(width, False).run(tasks, threads.available(), (*pointers, nodes, terms, onto is not None))
     return out
 
@@ -83,7 +83,7 @@ def multiply(left: Tensor, right: Tensor, bias: Tensor | None, onto: Tensor | No
 def sum_outer(left: Tensor, right: Tensor) -> Tensor:
     """`left.t() @ right`, for contiguous fp32 with at least one node."""
     (nodes, rows), width = left.shape, right.size(1)
-    tasks = _count_tasks(nodes, nodes * rows * width // 2)
+    tasks = count_tasks(nodes, nodes * rows * width // 2)
     shares = empty(left, (tasks, rows, width), left.dtype)
     arguments = left.data_ptr(), right.data_ptr(), 0, shares.data_ptr(), rows, nodes, False
     _kernel(width, True).run(tasks, threads.available(), arguments)

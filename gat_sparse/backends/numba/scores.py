@@ -23,6 +23,7 @@ from gat_sparse.backends.numba.vectors import (
     given,
     lane_numbers,
     load,
+    prefetch,
     stretch,
     where,
 )
@@ -59,6 +60,7 @@ class Scoring:
             spec.edge == name for name in ("score", "logit", "rows", "features")
         )
         has_edge_rows = edge_rows or edge_features
+        has_edge, edge_size = spec.edge != "none", edge_dim or heads
         edge_in_message = dot and has_edge_rows
         dot_scale = 1 / math.sqrt(spec.channels)
         tiling = self.tiling = Tiling(heads, spec.channels, bits)
@@ -100,6 +102,15 @@ class Scoring:
             return projected
 
         @inline
+        def prefetch_edge(c: Value, slot: int, tile: int) -> None:
+            """An edge's own values lie in input order, so they are as scattered as the rows."""
+            position = c.entries[2 * slot + 1]
+            if edge_rows:
+                prefetch_tile(c.edge + position * width, tile)
+            elif has_edge:
+                prefetch(c.edge + position * edge_size, edge_size)
+
+        @inline
         def message_tile(c: Value, source: int, slot: int, tile: int) -> Value:
             message = load_tile(c.value + source * width, tile)
             if edge_in_message:
@@ -122,6 +133,7 @@ class Scoring:
                     for edge in range(count):
                         slot = start + edge
                         prefetch_tile(others + c.entries[2 * (slot + AHEAD)] * width, tile)
+                        prefetch_edge(c, slot + AHEAD, tile)
                         source, target = ends(c, row, slot)
                         query, key = (load_tile(c.query + target * width, tile), key_tile(c, source, slot, tile))
                         if gatv2:
@@ -165,5 +177,5 @@ class Scoring:
             return weight * where(draw >= c.threshold, full(weight, c.kept_scale, wide), 0)
 
         self.ends, self.of_targets, self.of_edges, self.live_lanes = ends, of_targets, of_edges, live_lanes
-        self.message_tile, self.key_tile = message_tile, key_tile
+        self.message_tile, self.key_tile, self.prefetch_edge = message_tile, key_tile, prefetch_edge
         self.score_rows, self.score, self.load_query, self.drop = score_rows, score, load_query, drop
