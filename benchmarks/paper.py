@@ -33,14 +33,16 @@ def load_citations(dataset: str, root: str, device: torch.device) -> Data:
     return graph
 
 
-def time_epochs(graph: Data, device: torch.device) -> dict[str, float]:
+def time_epochs(graph: Data, dataset: str, device: torch.device) -> dict[str, float]:
     """Milliseconds for a training step and a validation pass."""
     dense = copy.copy(graph)
     dense.x = graph.x.to_dense()
     epochs = {
-        "gat_sparse": Transductive(gat_sparse.GATConv, graph).epoch,
-        "PyG, the same sparse features": Transductive(pyg.GATConv, graph).epoch,
-        "PyG, dense features": Transductive(pyg.GATConv, dense, dropout=functools.partial(F.dropout, p=DROPOUT)).epoch,
+        "gat_sparse": Transductive(gat_sparse.GATConv, graph, dataset).epoch,
+        "PyG, the same sparse features": Transductive(pyg.GATConv, graph, dataset).epoch,
+        "PyG, dense features": Transductive(
+            pyg.GATConv, dense, dataset, dropout=functools.partial(F.dropout, p=DROPOUT)
+        ).epoch,
     }
     for epoch in epochs.values():
         epoch()
@@ -68,11 +70,11 @@ def main() -> None:
         recipe, digits = functools.partial(Inductive, conv, splits, device), 3
     else:
         graph = load_citations(dataset, arguments.data, device)
-        recipe, digits = functools.partial(Transductive, conv, graph, dataset == "pubmed"), 1
+        recipe, digits = functools.partial(Transductive, conv, graph, dataset), 1
 
     found: dict[str, Any]
     if arguments.time:
-        found = {"epoch_ms": (times := time_epochs(graph, device))}
+        found = {"epoch_ms": (times := time_epochs(graph, dataset, device))}
         for name, milliseconds in times.items():
             print(f"{name}: {milliseconds:.2f} ms an epoch ({milliseconds / times['gat_sparse']:.1f}x)")
     else:

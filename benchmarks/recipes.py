@@ -26,11 +26,16 @@ def drop(x: Tensor, training: bool) -> Tensor:
 
 
 class CitationNetwork(Module):
-    def __init__(self, conv: Any, features: int, classes: int, output_heads: int, dropout: Any = drop) -> None:
+    def __init__(
+        self, conv: Any, features: int, classes: int, output_heads: int, drop_projected: bool, dropout: Any = drop
+    ) -> None:
         super().__init__()
         self.drop = dropout
         self.hidden = conv(features, 8, heads=8, dropout=DROPOUT)
         self.output = conv(64, classes, heads=output_heads, concat=False, dropout=DROPOUT)
+        if drop_projected:  # as the authors' code does, though their paper does not say so
+            for layer in (self.hidden, self.output):
+                layer.lin.register_forward_hook(lambda lin, _inputs, projected: drop(projected, lin.training))
 
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
         hidden = F.elu(self.hidden(self.drop(x, training=self.training), edge_index))
@@ -66,11 +71,12 @@ def stop_early(model: Module, epoch: Callable[[], tuple[float, float]], most_epo
 class Transductive:
     """One graph, with masks for training, validation and testing."""
 
-    def __init__(self, conv: Any, graph: Data, pubmed: bool = False, **options: Any) -> None:
+    def __init__(self, conv: Any, graph: Data, dataset: str = "cora", **options: Any) -> None:
+        pubmed = dataset == "pubmed"
         self.graph, classes = graph, int(graph.y.max()) + 1
-        self.model = CitationNetwork(conv, graph.num_features, classes, 8 if pubmed else 1, **options).to(
-            graph.y.device
-        )
+        self.model = CitationNetwork(
+            conv, graph.num_features, classes, 8 if pubmed else 1, dataset == "citeseer", **options
+        ).to(graph.y.device)
         rate, decay = (0.01, 1e-3) if pubmed else (0.005, 5e-4)
         self.optimizer = torch.optim.Adam(self.model.parameters(), rate, weight_decay=decay, fused=True)
 
