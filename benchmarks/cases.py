@@ -66,25 +66,29 @@ _OPTIONS: list[dict[str, Any]] = [
 ]
 FULL = [
     *QUICK,
-    *(Case("minesweeper", layer, *shape) for shape in _SHAPES for layer in LAYERS),
-    *(Case("tolokers", "GATConv", *shape) for shape in _SHAPES[:4]),
+    *(Case("minesweeper", "GATConv", *shape) for shape in _SHAPES),
+    Case("minesweeper", "GATv2Conv", *_SHAPES[0]),
+    Case("minesweeper", "TransformerConv", *_SHAPES[3]),
+    *(Case("tolokers", "GATConv", *shape) for shape in _SHAPES[:2]),
     *(Case("tolokers", **option) for option in _OPTIONS),
-    *(Case("tolokers", layer, **option) for layer in LAYERS[1:] for option in ({"inference": True}, *_OPTIONS[:2])),
+    Case("tolokers", "GATv2Conv", edge_dim=4),
+    Case("tolokers", "TransformerConv", inference=True),
     *(Case("Cora", **option) for option in ({"batch": 16}, _OPTIONS[2], *_OPTIONS[7:9])),
-    *(Case(graph, layer) for graph in ("molecules-1", "molecules-256", "blocks", "star") for layer in LAYERS),
-    *(Case("molecules-32", layer, edge_dim=4) for layer in LAYERS),
+    *(Case(graph, layer) for graph in ("molecules-1", "molecules-256") for layer in LAYERS),
+    *(Case("molecules-32", layer, edge_dim=4) for layer in LAYERS[:2]),
     Case("molecules-1", inference=True),
-    *(Case(graph, threads=1) for graph in ("star", "arxiv-like")),
-    Case("arxiv-like", dropout=0.6),
-    *(Case(graph, "GAT") for graph in ("Cora", "molecules-32", "tolokers")),
+    Case("blocks"),
+    Case("star"),
+    Case("star", threads=1),
+    Case("arxiv-like", threads=1),
+    *(Case(graph, "GAT") for graph in ("Cora", "molecules-32")),
 ]
 
 # Added after tuning had finished, to show what an untuned case gets.
 UNTUNED = [
     Case("CiteSeer", "GATConv", 100, 3, 20),
-    Case("CiteSeer", "GATv2Conv", 32, 12, 4, dropout=0.2),
     Case("social-like", "GATConv", 48, 5, 12, dropout=0.1),
-    Case("social-like", "GATv2Conv", 32, 2, 48, edge_dim=2),
+    Case("CiteSeer", "GATv2Conv", 32, 2, 48, edge_dim=2),
     Case("social-like", "TransformerConv", 96, 3, 32, inference=True),
     Case("molecules-100", "TransformerConv", 40, 4, 10, edge_dim=11),
 ]

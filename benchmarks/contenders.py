@@ -127,7 +127,8 @@ def make(name: str, case: Case, size: Size, reference: Module) -> Contender | No
             return _pyg_interface(case, size, module, True, case.compiled)
         case "PyG" | "PyG compiled":
             return _with_torch_scatter(_pyg_interface(case, size, module, False, name != PYG), False)
-        case "PyG with torch_scatter" if importlib.util.find_spec("torch_scatter"):
+        case "PyG with torch_scatter" if importlib.util.find_spec("torch_scatter") and case == Case(case.graph):
+            # Only the plain case: PyG's attention layers hardly use it, so more would repeat PyG's rows.
             return _pyg_interface(case, size, module, False, False)
         case "DGL" if importlib.util.find_spec("dgl") and plain and case.layer in ("GATConv", "GATv2Conv"):
             return _dgl(case, size, module)

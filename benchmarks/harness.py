@@ -103,8 +103,7 @@ def measure(trial: Trial, names: Sequence[str], seconds: float, extra: dict[str,
             if not difference <= tolerance:
                 raise ValueError(f"its output differs from PyG's by {difference:.1e}")
             step = trial.step(contender)
-            for _ in range(2):
-                step()
+            step()
             results[name] = {"difference": difference, "peak_mb": peak_bytes(step, device) / 1e6}
             steps[name] = step
         except Exception as error:

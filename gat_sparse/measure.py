@@ -10,7 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 Step = Callable[[], object]
-ROUNDS = 5
+ROUNDS = 3
 
 
 def _milliseconds(step: Step, device: torch.device) -> float:

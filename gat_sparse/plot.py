@@ -9,12 +9,14 @@ from typing import Any
 import matplotlib.pyplot as plt
 import networkx as nx
 import torch
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from torch import Tensor
 
 __all__ = ["entropy", "neighbourhood"]
 
 LABELLED_NEIGHBOURS = 40
+SHADES = LinearSegmentedColormap.from_list("attention", ["silver", "tab:blue", "midnightblue"])
 
 
 def _checked(edge_index: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -53,7 +55,7 @@ def neighbourhood(
     size = 520 if readable else 30
 
     figure, axes = plt.subplots(figsize=(6.4, 5.4), layout="constrained")
-    shades = plt.cm.ScalarMappable(plt.Normalize(0, most), "Blues")
+    shades = plt.cm.ScalarMappable(plt.Normalize(0, most), SHADES)
     colours: Any = "lightgrey" if labels is None else [plt.get_cmap("Set3")(int(labels[n]) % 12) for n in graph]
     nx.draw_networkx_nodes(graph, places, ax=axes, node_size=size, node_color=colours, edgecolors="grey")
     nx.draw_networkx_edges(

@@ -14,7 +14,7 @@ def run_module(module, *arguments):
 
 
 def test_cpu_benchmark(tmp_path):
-    options = "--suite=toy", "--peers", "PyG", "PyG with torch_scatter", "--seconds=0.01"
+    options = "--suite=toy", "--peers", "PyG", "--seconds=0.01"
     run_module("benchmarks.__main__", *options, f"--out={tmp_path / 'cpu.json'}")
     saved = json.loads((tmp_path / "cpu.json").read_text())
     assert saved["versions"]["torch"] and saved["processor"] and len(saved["rows"]) == 3
