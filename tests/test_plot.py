@@ -1,8 +1,6 @@
 import pytest
 import torch
 
-pytest.importorskip("matplotlib").use("agg")
-
 from gat_sparse import plot
 
 EDGES = torch.tensor([[1, 2, 2, 0, 1], [0, 0, 0, 0, 1]])

@@ -52,13 +52,12 @@ def test_compiles_with_returned_attention(layer, target):
 
 
 def test_compiled_code_checks_edges_and_drops_afresh(fused):
-    ours, _ = make_pair("GATConv", fused, dropout=0.5)
-    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
-    x, edge_index, _ = place(inputs(), ours)
-    assert not torch.equal(compiled(x, edge_index), compiled(x, edge_index))
-    edge_index.data[0, 0] = NODES
-    with pytest.raises(IndexError):
-        compiled(x, edge_index)
+    ours, _ = make_pair("GATConv", fused, dropout=0.5, edge_dim=3)
+    compiled, arguments = torch.compile(ours, fullgraph=True, backend="aot_eager"), place(inputs(3), ours)
+    assert not torch.equal(compiled(*arguments), compiled(*arguments))
+    arguments[1].data[1, 0] = 1000
+    with pytest.raises(IndexError, match="target index 1000"):
+        compiled(*arguments)
 
 
 def test_compiled_backward_outlives_edges_made_inside(fused):

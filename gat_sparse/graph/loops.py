@@ -60,6 +60,8 @@ def with_loop_features(edges: Edges, attr: Tensor, fill_value: FillValue) -> Ten
     if isinstance(fill_value, str):
         # Given loops go to a spare row, so that no shape depends on the data.
         index = edges.target.long().masked_fill(given_loop, edges.size[1])
+        if edges.topology is None:  # compiled code checks the indices later, inside the fused operator
+            index = index.clamp(0, edges.size[1])
         filled = _reduce(widen(attr), index, edges.size[1] + 1, fill_value)[:loops].to(attr.dtype)
     elif isinstance(fill_value, Tensor):
         filled = fill_value.to(attr)

@@ -185,7 +185,7 @@ class AttentionConv(MessagePassing):
         elif self.lin_edge is not None and self._score == "dot":
             raise ValueError("a TransformerConv made with edge_dim needs edge_attr")
         backend = routing.choose(self.backend, x, needs_messages).backend
-        edges, loops = checked(edges, backend, x.device), bool(getattr(self, "add_self_loops", False))
+        edges, loops = checked(edges, backend, x.device), self._score != "dot" and bool(self.add_self_loops)
         if loops and attr is not None:
             attr = with_loop_features(edges, attr, self.fill_value)
         messages = self._list_messages(edges, attr, loops) if weighs or backend == "scatter" else None
@@ -203,7 +203,7 @@ class AttentionConv(MessagePassing):
     def _convolve(self, x_src: Tensor, x_dst: Tensor | None, route: Route) -> tuple[Tensor, Any]:
         fused, messages = route.backend != "scatter", route.messages
         rows = Projected(*project_all(self._projections(x_src, x_dst, fused), fused))
-        bias, attention = getattr(self, "bias", None), None
+        bias, attention = None if self._score == "dot" else self.bias, None
         if fused:
             edge_kind, inputs = self._fused_inputs(rows, x_dst, route)
             if self.concat or self.heads == 1:  # then the kernels can add the bias
@@ -250,7 +250,7 @@ class AttentionConv(MessagePassing):
             self._score,
             edge_kind,
             self.heads,
-            float(getattr(self, "negative_slope", 0.0)),
+            0.0 if self._score == "dot" else float(self.negative_slope),
             float(self.dropout) if self.training else 0.0,
             route.loops,
             self._returned_attention if route.weighs else "none",

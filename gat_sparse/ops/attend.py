@@ -51,7 +51,8 @@ def checked(edges: Edges, backend: str, device: torch.device) -> Edges:
 
 def _check_shapes(inputs: Inputs, edges: Edges, settings: Settings) -> None:
     """The last line of defence: a hook or an adapter can make a projection return anything."""
-    (sources, targets), heads, width = edges.size, settings.heads, inputs.value.size(-1)
+    (sources, targets), heads = edges.size, settings.heads
+    width = max(1, inputs.value.size(-1) // heads) * heads
     per_node = heads if settings.score == "additive" else width
     slots = edges.source.size(0) + (min(sources, targets) if settings.loops else 0)
     edge_dim = per_node if inputs.edge_weight is None else inputs.edge_weight.size(0)
