@@ -30,15 +30,16 @@ def _milliseconds(step: Step, device: torch.device) -> float:
 def time_in_turns(steps: Mapping[str, Step], device: torch.device, seconds: float) -> dict[str, float]:
     """Median milliseconds of warmed-up steps. They take turns, so that noise hits all alike.
 
-    Each runs for about `seconds` in all, and at least once a round.
+    Each runs for about `seconds` in all, and unless it is slow, at least three times a round.
     """
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(ROUNDS):
         for name, step in steps.items():
-            deadline = time.perf_counter() + seconds / ROUNDS
-            samples[name].append(_milliseconds(step, device))
-            while time.perf_counter() < deadline:
+            begin = time.perf_counter()
+            for runs in itertools.count(1):
                 samples[name].append(_milliseconds(step, device))
+                if time.perf_counter() - begin >= (seconds / ROUNDS if runs >= 3 else max(seconds / ROUNDS, 0.7)):
+                    break
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -17,7 +17,7 @@ from gat_sparse.backends.numba.pieces import BLOCK, ROW_COST
 __all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "summarise", "survey", "weigh"]
 
 CHUNK = 4096  # rows with more edges are split between tasks
-TASK_SIZE = 1 << 18  # about how many values a task gathers; less is not worth waking a thread for
+TASK_SIZE = 1 << 18  # about how many values a task gathers; it takes two to be worth a thread
 MOST_TASKS = 512
 
 
@@ -44,15 +44,17 @@ def _run(build: Callable[..., Any], call: Call, rows: int, grouping: Grouping | 
     tasks = _count_tasks(spec, rows // 4 if grouping is None else rows, slots) or 1
     if sums is not None:
         tasks = min(tasks, sums.size(0))
-    workers, chunks = min(tasks, threads.available()), -(-slots // CHUNK)
+    workers, chunks = min(max(1, tasks // 2), threads.available()), -(-slots // CHUNK)
 
     state_size = spec.heads * (2 * spec.channels + 3)
     scratch_size = (3 * BLOCK * spec.heads + state_size + 63) // 32 * 32  # workers share no cache line
-    scratch = value.new_empty(workers * scratch_size + chunks * state_size)
-    partial = scratch.data_ptr() + workers * scratch_size * value.element_size()
     arguments = [0 if tensor is None else tensor.data_ptr() for tensor in call.buffers]
-    arguments += (scratch.data_ptr(), partial)
-    arguments += (0, 0) if grouping is None else (grouping.ptr.data_ptr(), grouping.entries.data_ptr())
+    if grouping is None:
+        arguments += (0, 0, 0, 0)
+    else:
+        scratch = value.new_empty(workers * scratch_size + chunks * state_size)
+        partial = scratch.data_ptr() + workers * scratch_size * value.element_size()
+        arguments += (scratch.data_ptr(), partial, grouping.ptr.data_ptr(), grouping.entries.data_ptr())
     settings = (scratch_size, rows, CHUNK, call.threshold, call.slope, call.kept_scale)
     if chunks > 1:
         kernel.run(min(tasks, chunks), workers, (*arguments, *settings, True))

@@ -84,7 +84,7 @@ def sum_outer(left: Tensor, right: Tensor) -> Tensor:
     """`left.t() @ right`, for contiguous fp32 with at least one node."""
     (nodes, rows), width = left.shape, right.size(1)
     tasks = count_tasks(nodes, nodes * rows * width // 2)
-    shares = empty(left, (tasks, rows, width), left.dtype)
+    shares = empty(left, (rows, width) if tasks == 1 else (tasks, rows, width), left.dtype)
     arguments = left.data_ptr(), right.data_ptr(), 0, shares.data_ptr(), rows, nodes, False
     _kernel(width, True).run(tasks, threads.available(), arguments)
-    return shares.sum(0)
+    return shares if tasks == 1 else shares.sum(0)
