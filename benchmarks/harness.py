@@ -110,7 +110,9 @@ def measure(trial: Trial, names: Sequence[str], seconds: float, extra: dict[str,
             if name == names[0]:
                 raise
             results[name] = {
-                "failed": "out of memory" if isinstance(error, torch.OutOfMemoryError) else str(error)[:200]
+                "failed": "out of memory"
+                if isinstance(error, torch.OutOfMemoryError)
+                else str(error).partition("\n")[0]
             }
         if device.type == "cuda":
             torch.cuda.empty_cache()

@@ -13,13 +13,14 @@ from benchmarks.cases import Case
 from benchmarks.paper import NAMES, PUBLISHED
 
 ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "benchmarks/results"
 OURS, PEERS = ("gat_sparse", "triton"), ("PyG", "PyG compiled", "PyG with torch_scatter", "DGL", "Turbo-GNN")
 Row = dict[str, Any]
 
 
 @functools.cache
 def saved(name: str) -> Any:
-    return json.loads((ROOT / "benchmarks/results" / f"{name}.json").read_text())
+    return json.loads((RESULTS / f"{name}.json").read_text())
 
 
 def rows_of(name: str, wanted: Sequence[Case]) -> list[Row]:
@@ -108,6 +109,8 @@ def matrix(wanted: Sequence[Case]) -> str:
 
 
 def gpu() -> str:
+    if not (RESULTS / "gpu.json").exists():
+        return "No GPU results are saved. `python -m benchmarks.gpu --out benchmarks/results/gpu.json` makes them."
     data = saved("gpu")
     share = {"of bandwidth": lambda row: f"{ours(row)['share_of_bandwidth']:.0%}"}
     models = [
@@ -159,20 +162,18 @@ def epoch() -> str:
 
 
 def headline() -> str:
-    lines = []
-    for name, device, graphs in (
-        ("cpu", "2 CPU cores", cases.HEADLINE_GRAPHS),
-        ("gpu", "H100", ("Cora", "tolokers", "arxiv-like", "reddit-like")),
-    ):
-        for row in rows_of(name, [Case(graph) for graph in graphs]):
-            cells = (
-                against(row, "PyG"),
-                against(row, "PyG compiled"),
-                f"{ours(row)['peak_mb']:,.0f}",
-                megabytes(row, "PyG"),
-            )
-            lines.append([device, row["case"]["graph"], f"{row['edges']:,}", number(ours(row)["ms"]), *cells])
-    return table(["device", "graph", "edges", "ms", "PyG", "PyG compiled", "MB", "PyG's MB"], lines)
+    lines = [
+        [
+            row["case"]["graph"],
+            f"{row['edges']:,}",
+            number(ours(row)["ms"]),
+            *(against(row, peer) for peer in ("PyG", "PyG compiled", "DGL")),
+            megabytes(row, "gat_sparse"),
+            megabytes(row, "PyG"),
+        ]
+        for row in rows_of("cpu", [Case(graph) for graph in cases.HEADLINE_GRAPHS])
+    ]
+    return table(["graph", "edges", "ms", "PyG", "PyG compiled", "DGL", "MB", "PyG's MB"], lines)
 
 
 SECTIONS: dict[str, Callable[[], str]] = {
