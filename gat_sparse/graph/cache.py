@@ -56,6 +56,8 @@ def look_up(backend: str, source: Tensor, target: Tensor, size: tuple[int, int])
     storage = source.untyped_storage()
     key = id(storage), source.storage_offset(), edges, size
     entry = _entries.get(key)
+    if entry is not None:
+        entry.topology.claim()
     fused = backends.load(backend)
     copy = fused.empty(source, (2, edges), torch.int32) if entry is None else entry.copy
     in_range, unchanged = fused.survey(source, target, size, copy, entry is not None)

@@ -43,6 +43,7 @@ def reference_gradients(
     settings: Settings,
     needed: Sequence[bool],
 ) -> list[Tensor | None]:
+    topology.claim()
     kept = None if seed is None else _dropout_factors(inputs.value, seed, topology, settings)
     edges = Edges(topology.source, topology.target, topology.size, None)
 

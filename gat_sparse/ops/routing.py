@@ -33,6 +33,8 @@ def _obstacle(backend: str, x: Tensor) -> str | None:
         return None if x.is_cpu else f"the tensors are on {x.device}"
     if not _HAS_TRITON:
         return "Triton is not installed"
+    if torch.version.hip and x.is_cuda:
+        return "the Triton kernels are launched in a way that holds only on NVIDIA GPUs"
     if not (x.is_cuda or (x.is_cpu and _INTERPRETED)):
         return f"the tensors are on {x.device}"
     return "the Triton kernels have no fp64" if x.dtype == torch.float64 else None

@@ -47,7 +47,8 @@ def launch(
 
 def dispatch(kernel: Any, grid: tuple[int, int], *arguments: Any, warps: int) -> Any:
     # Left to fuse multiplies and adds itself, the compiler rounds one logit differently in each kernel.
-    return kernel[grid](*arguments, num_warps=warps, enable_fp_fusion=False)
+    # Without a stated limit on registers, the assembler spills a few bytes to reach a round number of them.
+    return kernel[grid](*arguments, num_warps=warps, enable_fp_fusion=False, maxnreg=min(255, 2048 // warps))
 
 
 def ceil_div(count: int, size: int) -> int:
