@@ -1,5 +1,7 @@
 """The CPU's own matrix products, which serve projections of many nodes."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -11,20 +13,23 @@ from tests.support import FEATURES, NODES, assert_close, assert_matches, make_pa
 
 @pytest.mark.parametrize(("nodes", "features", "width"), [(1, 1, 1), (67, 5, 7), (1301, 70, 130)])
 def test_products(nodes, features, width):
-    x, weight, bias, grad = (
-        torch.randn(shape) for shape in [(nodes, features), (features, width), width, (nodes, width)]
-    )
-    assert_close(products.multiply(x, weight, bias), x.double() @ weight.double() + bias)
-    assert_close(products.multiply(x, weight, None, grad.clone()), x.double() @ weight.double() + grad)
-    assert_close(products.sum_outer(x, grad), x.double().t() @ grad.double())
+    x, weights, grads = torch.randn(nodes, features), torch.randn(2, width, features), torch.randn(2, nodes, width)
+    bias = torch.randn(width)
+    leaves = [tensor.double().requires_grad_() for tensor in (x, weights, torch.stack([bias, 0 * bias]))]
+    expected = leaves[0] @ leaves[1].mT + leaves[2][:, None]
+    assert_close(torch.stack(products.project(x, weights, [bias, None])), expected)
+    gradients = torch.autograd.grad(expected, leaves, grads.double())
+    for needs in itertools.product([False, True], repeat=3):
+        for found, gradient, need in zip(products.unproject(x, weights, grads, needs), gradients, needs, strict=True):
+            assert_close(found, gradient if need else None)
 
 
 @pytest.mark.parametrize("bipartite", [False, True])
 def test_layers_on_them(layer, bipartite, monkeypatch):
-    calls, multiply = [], products.multiply
+    calls, project = [], products.project
     monkeypatch.setattr(projection, "LEAST_WORK", 1)
     monkeypatch.setattr(projection, "_HAS_AVX512", True)
-    monkeypatch.setattr(products, "multiply", lambda *arguments: calls.append(1) or multiply(*arguments))
+    monkeypatch.setattr(products, "project", lambda *arguments: calls.append(1) or project(*arguments))
     options = {} if layer == "TransformerConv" else {"residual": True}
     pair = make_pair(layer, Target("numba", "cpu"), dtype=torch.float32, **options)
     x, edge_index = torch.randn(FEATURES, NODES).t(), small_graph()
@@ -54,4 +59,4 @@ def test_sparse_features_on_them(layer, monkeypatch):
 def test_broken_sparse_features_are_refused(ptr, columns):
     x = torch.sparse_csr_tensor(torch.tensor(ptr), torch.tensor(columns), torch.ones(2), (2, 3), check_invariants=False)
     with pytest.raises(IndexError, match="sparse x"):
-        sparse_products.multiply(x, torch.ones(3, 4), None)
+        sparse_products.project(x, [torch.ones(4, 3)], [None])

@@ -1,5 +1,6 @@
 """Calling a layer's projections, with short cuts through their weights where nobody could tell."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -32,8 +33,7 @@ def autocasts(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
-def check_input(linear: Linear, x: Tensor, name: str) -> None:
-    weight = linear.weight
+def check_input(weight: Tensor, x: Tensor, name: str) -> None:
     if x.device != weight.device:
         raise ValueError(f"{name} is on {x.device}, but the layer is on {weight.device}")
     if x.dtype != weight.dtype and (not autocasts(x) or torch.float64 in (x.dtype, weight.dtype)):
@@ -46,35 +46,37 @@ def project(linear: Module, x: Tensor, name: str = "x") -> Tensor:
     if not is_plain(linear):
         return linear(x)
     plain: Linear = linear
-    check_input(plain, x, name)
+    check_input(plain.weight, x, name)
     return F.linear(x, plain.weight, plain.bias)
 
 
 def project_all(projections: list[Projection], fused: bool) -> list[Any]:
     """`linear(x)` for each pair, or None if either is None. A repeated pair is computed once."""
-    wanted: list[tuple[Any, Tensor]] = []
-    places = []
-    for linear, x in projections:
-        place = None
-        if linear is not None and x is not None:
-            place = next((k for k, (other, of) in enumerate(wanted) if other is linear and of is x), len(wanted))
-            wanted += [(linear, x)] if place == len(wanted) else []
-        places.append(place)
-    found = _project_together(wanted) if fused and projection.available(wanted[0][1]) else {}
-    results = [found[k] if k in found else project(linear, x) for k, (linear, x) in enumerate(wanted)]
-    return [None if place is None else results[place] for place in places]
+    results: list[Any] = [None] * len(projections)
+    for k, (linear, x) in enumerate(projections):
+        if linear is not None and x is not None and results[k] is None:
+            places = [j for j in range(k, len(projections)) if projections[j][1] is x and results[j] is None]
+            for done, out in _project_some([projections[j][0] for j in places], x, fused):
+                for j in places:
+                    if projections[j][0] is done:
+                        results[j] = out
+    return results
 
 
-def _project_together(wanted: list[tuple[Any, Tensor]]) -> dict[int, Tensor]:
-    """The plain projections of the first input, if our own products suit them."""
-    x = wanted[0][1]
-    linears = {k: linear for k, (linear, of) in enumerate(wanted) if of is x and is_plain(linear)}
-    weights, biases = [linear.weight for linear in linears.values()], [linear.bias for linear in linears.values()]
-    if not (linears and projection.suits(x, weights, biases)):
-        return {}
-    for linear in linears.values():
-        check_input(linear, x, "x")
-    return dict(zip(linears, projection.Project.apply(x, *weights, *biases), strict=True))
+def _project_some(linears: list[Any], x: Tensor, fused: bool) -> Iterable[tuple[Module, Tensor]]:
+    """Applies the first, and on our own products also the others of its shape."""
+    first = linears[0]
+    if fused and projection.available(x) and is_plain(first):
+        alike, weights = [first], [first.weight]
+        for linear in linears[1:]:
+            if linear not in alike and is_plain(linear) and (weight := linear.weight).shape == weights[0].shape:
+                alike.append(linear)
+                weights.append(weight)
+        biases = [linear.bias for linear in alike]
+        if projection.suits(x, weights, biases):
+            check_input(weights[0], x, "x")
+            return zip(alike, projection.project(x, weights, biases), strict=True)
+    return [(first, project(first, x))]
 
 
 def project_to_scores(linear: Module, x: Tensor, att: Tensor, name: str) -> Tensor:
@@ -83,7 +85,7 @@ def project_to_scores(linear: Module, x: Tensor, att: Tensor, name: str) -> Tens
     plain: Linear = linear
     if not is_plain(linear) or plain.bias is not None:
         return node_scores(linear(x).unflatten(-1, (heads, channels)), att)
-    check_input(plain, x, name)
+    check_input(plain.weight, x, name)
     folded = (plain.weight.unflatten(0, (heads, channels)) * att.view(heads, channels, 1)).sum(1)
     return F.linear(x, folded.to(plain.weight.dtype))
 
@@ -98,6 +100,6 @@ def edge_rows(linear: Module, attr: Tensor | None) -> tuple[str, Tensor | None, 
         return "none", None, None
     plain: Linear = linear
     if is_plain(linear) and plain.bias is None and 0 < attr.size(1) <= NARROW_EDGE_FEATURES:
-        check_input(plain, attr, "edge_attr")
+        check_input(plain.weight, attr, "edge_attr")
         return "features", attr, plain.weight.t()
     return "rows", project(linear, attr, "edge_attr"), None

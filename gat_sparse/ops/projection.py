@@ -1,5 +1,6 @@
 """Several linear maps of one set of node features, on the Numba backend's matrix products."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from gat_sparse.ops.autograd import needs_reference
 from gat_sparse.ops.passes import dense
 
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # the kernel needs its 32 wide registers
-LEAST_WORK = 1 << 20  # multiply-adds; below this, torch's lower overhead wins
+LEAST_WORK = 1 << 20  # multiply-adds; below this, torch's lower overhead wins unless it needs several calls
 LARGEST_WEIGHT = 1 << 18  # a larger one does not stay in the cache
 
 
@@ -21,54 +22,60 @@ def available(x: Tensor) -> bool:
 
 
 def suits(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> bool:
-    if x.size(0) * weights[0].numel() < LEAST_WORK:
+    """The weights must have one shape."""
+    size = weights[0].numel() if weights[0].dim() == 2 else 0
+    if not 0 < size <= LARGEST_WEIGHT or x.size(0) * size < (LEAST_WORK if len(weights) < 2 else 1):
         return False
-    for weight, bias in zip(weights, biases, strict=True):
-        if not 0 < weight.numel() <= LARGEST_WEIGHT or (bias is not None and bias.shape != weight.shape[:1]):
-            return False
     if x.layout != torch.strided and (x.layout != torch.sparse_csr or x.dense_dim() or x.requires_grad):
         return False
-    return all(
-        type(tensor) in (Tensor, Parameter)
-        and tensor.is_cpu
-        and tensor.dtype == torch.float32
-        and (tensor is x or tensor.layout == torch.strided)
-        for tensor in (x, *weights, *biases)
-        if tensor is not None
-    )
+    for tensor in (x, *weights, *biases):
+        if tensor is not None and not (
+            type(tensor) in (Tensor, Parameter)
+            and tensor.is_cpu
+            and tensor.dtype == torch.float32
+            and (tensor is x or tensor.layout == torch.strided)
+        ):
+            return False
+    return all(bias is None or bias.shape == (weights[0].size(0),) for bias in biases)
 
 
-def _prepare(x: Tensor) -> tuple[Any, Tensor]:
-    """The module of products for the layout of `x`, and `x` as they read it."""
+@functools.cache
+def _products(layout: torch.layout) -> Any:
     from gat_sparse.backends.numba import products, sparse_products
 
-    return (products, dense(x)) if x.layout == torch.strided else (sparse_products, x)
+    return products if layout == torch.strided else sparse_products
 
 
-class Project(torch.autograd.Function):
-    """`apply(x, *weights, *biases)` gives `F.linear(x, weight, bias)` for each."""
+def _readable(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [dense(tensor) if tensor is not None and tensor.layout == torch.strided else tensor for tensor in tensors]
 
+
+def _multiply(x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+    x, *ready = _readable((x, *parameters))
+    return tuple(_products(x.layout).project(x, ready[: len(ready) // 2], ready[len(ready) // 2 :]))
+
+
+class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
-        ctx.save_for_backward(x, *weights)
-        products, x = _prepare(x)
-        pairs = zip(weights, biases, strict=True)
-        return tuple(products.multiply(x, dense(weight.t()), dense(bias)) for weight, bias in pairs)
+        ctx.save_for_backward(x, *parameters[: len(parameters) // 2])
+        return _multiply(x, *parameters)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *weights), (x_needs_grad, *needs) = ctx.saved_tensors, ctx.needs_input_grad
-        weight_needs, bias_needs, d_x = needs[: len(weights)], needs[len(weights) :], None
+        (x, *weights), needs, count = ctx.saved_tensors, ctx.needs_input_grad, len(grads)
+        wanted = needs[0], any(needs[1 : 1 + count]), any(needs[1 + count :])
         if needs_reference(grads):
-            d_weights = [grad.t() @ x if need else None for grad, need in zip(grads, weight_needs, strict=True)]
-            for grad, weight in zip(grads, weights, strict=True) if x_needs_grad else ():
-                d_x = grad @ weight if d_x is None else d_x + grad @ weight
+            d_x = sum(grad @ weight for grad, weight in zip(grads, weights, strict=True)) if wanted[0] else None
+            d_weights = [grad.t() @ x for grad in grads] if wanted[1] else None
+            d_biases = [grad.sum(0) for grad in grads]
         else:
-            (products, x), grads = _prepare(x), tuple(map(dense, grads))
-            d_weights = [
-                products.sum_outer(g, x) if need else None for g, need in zip(grads, weight_needs, strict=True)
-            ]
-            for grad, weight in zip(grads, weights, strict=True) if x_needs_grad else ():
-                d_x = products.multiply(grad, dense(weight), None, d_x)
-        return d_x, *d_weights, *(grad.sum(0) if need else None for grad, need in zip(grads, bias_needs, strict=True))
+            x, *ready = _readable((x, *weights, *grads))
+            d_x, d_weights, d_biases = _products(x.layout).unproject(x, ready[:count], ready[count:], wanted)
+        found = d_x, *(d_weights if wanted[1] else [None] * count), *(d_biases if wanted[2] else [None] * count)
+        return tuple(gradient if need else None for gradient, need in zip(found, needs, strict=True))
+
+
+def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    """`F.linear(x, weight, bias)` for each pair, where `suits` holds."""
+    return (_Project.apply if torch.is_grad_enabled() else _multiply)(x, *weights, *biases)

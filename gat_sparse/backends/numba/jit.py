@@ -19,6 +19,7 @@ from numba.core import types
 from numba.core.ccallback import CFunc
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
+from torch import Tensor
 
 from gat_sparse.backends.numba import threads
 from gat_sparse.backends.numba.vectors import I64, Value
@@ -90,6 +91,10 @@ def _fingerprint() -> bytes:
 
 
 _FINGERPRINT = _fingerprint()
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 class Kernel:

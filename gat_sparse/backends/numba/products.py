@@ -1,43 +1,51 @@
-"""The matrix products of a projection: many nodes, few features.
+"""The matrix products of a layer's projections: many nodes, few features, and weights of one shape.
 
-torch's own run at half speed on AMD processors and write to fresh small pages, which made them most of a
-step on sparse graphs. oneDNN is as fast as this, but spends half a millisecond on each new number of nodes.
+torch's own write to fresh small pages, and on some AMD processors run at half speed, which made them most of
+a step on sparse graphs. oneDNN is as fast as this, but spends half a millisecond on each new number of nodes.
+All tensors are contiguous fp32.
 """
 
 import functools
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numba.core import types
 from torch import Tensor
 
 from gat_sparse.backends.numba import threads
-from gat_sparse.backends.numba.jit import Kernel, inline
+from gat_sparse.backends.numba.jit import Kernel, address, inline
 from gat_sparse.backends.numba.memory import empty
 from gat_sparse.backends.numba.tiles import Tiling
 from gat_sparse.backends.numba.vectors import Value, full, given
 
 PANEL = 64  # nodes that are worked on together, so that their rows stay in the cache
 TASK_SIZE = 1 << 21  # multiply-adds
-MOST_TASKS = 32  # each task of `sum_outer` has its own copy of the result
+MOST_TASKS = 32  # in the backward pass, each task has its own share of the parameters' gradients
+
+_REALS = types.CPointer(types.float32)
+# `tensors` lists the weights, then the biases and outputs (forward) or the outputs' gradients (backward).
+_FIELDS = {"tensors": types.CPointer(_REALS), "count": types.int64, "nodes": types.int64}
+_FIELDS |= dict.fromkeys(["x", "transposed", "d_x", "d_weights", "d_biases"], _REALS)
 
 
-def _build_product(width: int, over_nodes: bool) -> Any:
-    """`out = start + left @ right`. Tasks split the nodes, which are the rows of `out` or else the sum's terms."""
+def _multiplier(width: int, left_strides: tuple[int, int], right_stride: int) -> Any:
+    """A function for `out = left @ right + bias`, which adds to `out` if asked to."""
+    row_stride, term_stride = left_strides
     tiling = Tiling(1, width, 32)
     tiles, lanes, load_tile, store_tile = tiling.count, tiling.lanes, tiling.load, tiling.store
 
     @inline
-    def multiply(c: Value, out: Value, first_row: int, last_row: int, first: int, last: int, adds: bool) -> None:
-        row_stride, term_stride = (1, c.rows) if over_nodes else (c.terms, 1)
+    def multiply(out: Value, left: Value, right: Value, bias: Value, rows: int, terms: int, adds: bool) -> None:
         for tile in range(tiles):
-            for r0 in range(first_row, last_row, 4):
+            for r0 in range(0, rows, 4):
                 # Past the end, the last row is repeated.
-                r1, r2, r3 = min(r0 + 1, last_row - 1), min(r0 + 2, last_row - 1), min(r0 + 3, last_row - 1)
-                s0 = s1 = s2 = s3 = load_tile(c.bias, tile) if given(c.bias) else full(out, 0, lanes)
-                for term in range(first, last):
-                    left, right = c.left + term * term_stride, load_tile(c.right + term * width, tile)
-                    s0, s1 = s0 + right * left[r0 * row_stride], s1 + right * left[r1 * row_stride]
-                    s2, s3 = s2 + right * left[r2 * row_stride], s3 + right * left[r3 * row_stride]
+                r1, r2, r3 = min(r0 + 1, rows - 1), min(r0 + 2, rows - 1), min(r0 + 3, rows - 1)
+                s0 = s1 = s2 = s3 = load_tile(bias, tile) if given(bias) else full(out, 0, lanes)
+                for term in range(terms):
+                    column, row = left + term * term_stride, load_tile(right + term * right_stride, tile)
+                    s0, s1 = s0 + row * column[r0 * row_stride], s1 + row * column[r1 * row_stride]
+                    s2, s3 = s2 + row * column[r2 * row_stride], s3 + row * column[r3 * row_stride]
                 if adds:
                     s0, s1 = s0 + load_tile(out + r0 * width, tile), s1 + load_tile(out + r1 * width, tile)
                     s2, s3 = s2 + load_tile(out + r2 * width, tile), s3 + load_tile(out + r3 * width, tile)
@@ -46,45 +54,110 @@ def _build_product(width: int, over_nodes: bool) -> Any:
                 store_tile(out + r2 * width, tile, s2)
                 store_tile(out + r3 * width, tile, s3)
 
-    @inline
-    def product(c: Value, task: int, _worker: int) -> None:
-        nodes = c.terms if over_nodes else c.rows
-        start, stop = nodes * task // c.tasks, nodes * (task + 1) // c.tasks
-        for first in range(start, stop, PANEL):
-            last = min(first + PANEL, stop)
-            if over_nodes:
-                multiply(c, c.out + task * c.rows * width, 0, c.rows, first, last, first > start)
-            else:
-                multiply(c, c.out, first, last, 0, c.terms, c.adds > 0)
+    return multiply
 
-    return product
+
+def _padded(width: int) -> int:
+    """An odd number of cache lines, so that the rows of a transposed weight spread over the cache's sets."""
+    return (width + 15) // 16 * 16 | 16
+
+
+def _transpose(width: int, features: int) -> Any:
+    stride = _padded(width)
+
+    @inline
+    def kernel(c: Value, k: int, _worker: int) -> None:
+        weight, transposed = c.tensors[k], c.transposed + k * features * stride
+        for first in range(0, width, 16):
+            for feature in range(features):
+                for row in range(first, min(first + 16, width)):
+                    transposed[feature * stride + row] = weight[row * features + feature]
+
+    return kernel
+
+
+def _project(width: int, features: int) -> Any:
+    stride = _padded(width)
+    multiply = _multiplier(width, (features, 1), stride)
+
+    @inline
+    def kernel(c: Value, task: int, _worker: int) -> None:
+        stop = c.nodes * (task + 1) // c.tasks
+        for first in range(c.nodes * task // c.tasks, stop, PANEL):
+            for k in range(c.count):
+                bias, out = c.tensors[c.count + k], c.tensors[2 * c.count + k] + first * width
+                weight = c.transposed + k * features * stride
+                multiply(out, c.x + first * features, weight, bias, min(PANEL, stop - first), features, False)
+
+    return kernel
+
+
+def _unproject(width: int, features: int) -> Any:
+    by_weight, by_x = _multiplier(features, (width, 1), features), _multiplier(features, (1, width), features)
+    tiling = Tiling(1, width, 32)
+    tiles, lanes, load_tile, store_tile = tiling.count, tiling.lanes, tiling.load, tiling.store
+
+    @inline
+    def add_up(out: Value, grad: Value, rows: int, adds: bool) -> None:
+        for tile in range(tiles):
+            total = full(out, 0, lanes)
+            for row in range(rows):
+                total += load_tile(grad + row * width, tile)
+            store_tile(out, tile, total + load_tile(out, tile) if adds else total)
+
+    @inline
+    def kernel(c: Value, task: int, _worker: int) -> None:
+        start, stop, no_bias = c.nodes * task // c.tasks, c.nodes * (task + 1) // c.tasks, c.transposed
+        for first in range(start, stop, PANEL):
+            rows = min(PANEL, stop - first)
+            for k in range(c.count):
+                grad, share = c.tensors[c.count + k] + first * width, (task * c.count + k) * width
+                if given(c.d_x):
+                    by_weight(c.d_x + first * features, grad, c.tensors[k], no_bias, rows, width, k > 0)
+                if given(c.d_weights):
+                    x = c.x + first * features
+                    by_x(c.d_weights + share * features, grad, x, no_bias, width, rows, first > start)
+                if given(c.d_biases):
+                    add_up(c.d_biases + share, grad, rows, first > start)
+
+    return kernel
 
 
 @functools.cache
-def _kernel(width: int, over_nodes: bool) -> Kernel:
-    pointers = dict.fromkeys(["left", "right", "bias", "out"], types.CPointer(types.float32))
-    return Kernel(_build_product, (width, over_nodes), pointers | dict.fromkeys(["rows", "terms", "adds"], types.int64))
+def _kernel(build: Callable[..., Any], width: int, features: int) -> Kernel:
+    return Kernel(build, (width, features), _FIELDS)
 
 
 def count_tasks(nodes: int, work: int) -> int:
     return max(1, min(MOST_TASKS, nodes // PANEL, work // TASK_SIZE))
 
 
-def multiply(left: Tensor, right: Tensor, bias: Tensor | None, onto: Tensor | None = None) -> Tensor:
-    """`left @ right + bias`, added to `onto` in place if that is given. All are contiguous fp32."""
-    (nodes, terms), width = left.shape, right.size(1)
-    out = empty(left, (nodes, width), left.dtype) if onto is None else onto
-    pointers = left.data_ptr(), right.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()
-    tasks = count_tasks(nodes, nodes * terms * width)
-    _kernel(width, False).run(tasks, threads.available(), (*pointers, nodes, terms, onto is not None))
-    return out
+def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    """`F.linear(x, weight, bias)` for each pair."""
+    nodes, count, (width, features) = x.size(0), len(weights), weights[0].shape
+    outs = [empty(x, (nodes, width), x.dtype) for _ in weights]
+    transposed, tensors = x.new_empty(count * features * _padded(width)), array("q", map(address, weights))
+    tensors.extend(map(address, (*biases, *outs)))
+    arguments = tensors.buffer_info()[0], count, nodes, x.data_ptr(), transposed.data_ptr(), 0, 0, 0
+    tasks = count_tasks(nodes, nodes * count * width * features)
+    workers = min(tasks, threads.available())
+    _kernel(_transpose, width, features).run(count, workers, arguments)
+    _kernel(_project, width, features).run(tasks, workers, arguments)
+    return outs
 
 
-def sum_outer(left: Tensor, right: Tensor) -> Tensor:
-    """`left.t() @ right`, for contiguous fp32 with at least one node."""
-    (nodes, rows), width = left.shape, right.size(1)
-    tasks = count_tasks(nodes, nodes * rows * width // 2)
-    shares = empty(left, (rows, width) if tasks == 1 else (tasks, rows, width), left.dtype)
-    arguments = left.data_ptr(), right.data_ptr(), 0, shares.data_ptr(), rows, nodes, False
-    _kernel(width, True).run(tasks, threads.available(), arguments)
-    return shares if tasks == 1 else shares.sum(0)
+def unproject(
+    x: Tensor, weights: Sequence[Tensor], grads: Sequence[Tensor], needs: tuple[bool, bool, bool]
+) -> list[Any]:
+    """Those that are needed of the gradients of `x` (with at least one node), the weights and the biases.
+
+    The last two are stacked.
+    """
+    nodes, count, (width, features) = x.size(0), len(weights), weights[0].shape
+    tasks = count_tasks(nodes, nodes * count * width * features)
+    shapes = (nodes, features), (tasks, count, width, features), (tasks, count, width)
+    d_x, *shares = found = [empty(x, shape, x.dtype) if need else None for shape, need in zip(shapes, needs, strict=True)]
+    tensors = array("q", map(address, (*weights, *grads)))
+    arguments = tensors.buffer_info()[0], count, nodes, x.data_ptr(), 0, *map(address, found)
+    _kernel(_unproject, width, features).run(tasks, threads.available(), arguments)
+    return [d_x, *(None if share is None else share.sum(0) for share in shares)]

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from numba.core import types
@@ -69,14 +70,19 @@ def _run(x: Tensor, dense: Tensor, out: Tensor, tasks: int, over_nodes: bool) ->
     return out
 
 
-def multiply(x: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ right + bias`."""
-    tasks = count_tasks(len(x), 2 * x._nnz() * right.size(1))
-    out = _run(x, right, right.new_empty((len(x), right.size(1))), tasks, False)
-    return out if bias is None else out.add_(bias)
+def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    width = weights[0].size(0)
+    tasks = count_tasks(len(x), 2 * x._nnz() * width)
+    outs = [_run(x, weight.t().contiguous(), weight.new_empty((len(x), width)), tasks, False) for weight in weights]
+    return [out if bias is None else out.add_(bias) for out, bias in zip(outs, biases, strict=True)]
 
 
-def sum_outer(left: Tensor, x: Tensor) -> Tensor:
-    """`left.t() @ x`."""
-    tasks = count_tasks(len(x), x._nnz() * left.size(1))
-    return _run(x, left, left.new_zeros((tasks, x.size(1), left.size(1))), tasks, True).sum(0).t()
+def unproject(
+    x: Tensor, weights: Sequence[Tensor], grads: Sequence[Tensor], needs: tuple[bool, bool, bool]
+) -> list[Any]:
+    """A sparse `x` gets no gradient."""
+    width, features = weights[0].shape
+    tasks = count_tasks(len(x), x._nnz() * width)
+    shares = (_run(x, grad, grad.new_zeros((tasks, features, width)), tasks, True) for grad in grads)
+    d_weights = [share.sum(0).t() for share in shares] if needs[1] else None
+    return [None, d_weights, [grad.sum(0) for grad in grads] if needs[2] else None]
