@@ -77,10 +77,11 @@ def call_llvm(builder: Any, name: str, result: Any, arguments: list[Value]) -> V
 
 
 def prefetch_bytes(builder: Any, pointer: Value, size: int) -> None:
+    """Into the L2 cache, which can wait for several times as many lines at once as L1."""
     start = builder.bitcast(pointer, cgutils.voidptr_t)
     for offset in range(0, size, CACHE_LINE):
         line = builder.gep(start, [I64(offset)])
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [line, I32(0), I32(3), I32(1)])
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [line, I32(0), I32(2), I32(1)])
 
 
 def _as_vector(context: Any, builder: Any, value: Value, kind: Any, vector: Vector) -> Value:
