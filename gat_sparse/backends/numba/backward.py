@@ -76,7 +76,7 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
     message_tile, key_tile, prefetch_edge = scoring.message_tile, scoring.key_tile, scoring.prefetch_edge
     tiles, lanes, spread, collect = tiling.count, tiling.lanes, tiling.spread, tiling.collect
     load_tile, store_tile, add_tile, prefetch_tile = tiling.load, tiling.store, tiling.add, tiling.prefetch
-    sum_tile = tiling.sum
+    read_tile, sum_tile = tiling.read, tiling.sum
 
     @inline
     def weigh_block(c: Value, row: int, block: int, count: int, kept: Value, d_logits: Value) -> Value:
@@ -95,7 +95,7 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                 if by_source:
                     prefetch(c.summary + ahead * summary_size, summary_size)
                 source, target = ends(c, row, slot)
-                grad = load_tile(c.grad + target * width, tile)
+                grad = read_tile(c.grad + target * width, tile)
                 collect(d_logits + edge * heads, tile, grad * message_tile(c, source, slot, tile))
 
         d_own = full(kept, 0, wide)
@@ -135,7 +135,7 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                 cell = position * edge_dim + feature
                 add_tile(sums + (EDGE_WEIGHT_SUM + feature) * width, tile, d_edge * c.edge[cell])
                 if given(c.d_edge):
-                    c.d_edge[cell] += sum_tile(d_edge * load_tile(c.edge_weight + feature * width, tile))
+                    c.d_edge[cell] += sum_tile(d_edge * read_tile(c.edge_weight + feature * width, tile))
         elif given(c.d_edge):
             store_tile(c.d_edge + position * width, tile, d_edge)
 
@@ -151,15 +151,15 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                 for edge in range(count):
                     slot = block + edge
                     source, target = ends(c, row, slot)
-                    d_message = spread(kept + edge * heads, tile) * load_tile(c.grad + target * width, tile)
+                    d_message = spread(kept + edge * heads, tile) * read_tile(c.grad + target * width, tile)
                     d_value += d_message
                     if not additive:
                         d_logit = spread(d_logits + edge * heads, tile)
-                        query, key = (load_tile(c.query + target * width, tile), key_tile(c, source, slot, tile))
+                        query, key = (read_tile(c.query + target * width, tile), key_tile(c, source, slot, tile))
                         if gatv2:
                             inner = query + key
                             d_att += d_logit * leaky_relu(inner, c.slope)
-                            d_edge = where(inner > 0, d_logit, d_logit * c.slope) * load_tile(c.att, tile)
+                            d_edge = where(inner > 0, d_logit, d_logit * c.slope) * read_tile(c.att, tile)
                             d_own += d_edge
                         else:
                             d_own += d_logit * (query if by_source else key)
@@ -186,15 +186,15 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
             if has_own_rows:
                 store_tile(d_own + row * width, tile, load_tile(state + width, tile))
             if by_source:
-                d_value, value = load_tile(state, tile), load_tile(c.value + row * width, tile)
+                d_value, value = load_tile(state, tile), read_tile(c.value + row * width, tile)
                 if additive:
                     if given(c.att):
                         d_score = spread(state + width, tile)
-                        d_value += d_score * load_tile(c.att, tile)
+                        d_value += d_score * read_tile(c.att, tile)
                         add_tile(sums + ATT_SUM * width, tile, d_score * value)
                     if given(c.att_target):
                         d_score = spread(c.d_query + row * heads, tile)
-                        d_value += d_score * load_tile(c.att_target, tile)
+                        d_value += d_score * read_tile(c.att_target, tile)
                         add_tile(sums + ATT_TARGET_SUM * width, tile, d_score * value)
                 store_tile(c.d_value + row * width, tile, d_value)
 

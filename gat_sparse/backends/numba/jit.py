@@ -22,7 +22,7 @@ from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, mod
 from torch import Tensor
 
 from gat_sparse.backends.numba import threads
-from gat_sparse.backends.numba.vectors import I64, Value
+from gat_sparse.backends.numba.vectors import I64, Value, unchanging
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
@@ -56,9 +56,8 @@ def _field(builder: Any, block: Value, index: int) -> Value:
 @lower_getattr_generic(Arguments)
 def _read_argument(context: Any, builder: Any, arguments: Arguments, block: Value, name: str) -> Value:
     address = _field(builder, block, _HEADER + list(arguments.fields).index(name))
-    value = builder.load(builder.bitcast(address, context.get_value_type(arguments.fields[name]).as_pointer()))
-    value.set_metadata("invariant.load", builder.module.add_metadata([]))
-    return value
+    kind = context.get_value_type(arguments.fields[name])
+    return unchanging(builder, builder.load(builder.bitcast(address, kind.as_pointer())))
 
 
 @intrinsic(prefer_literal=True)

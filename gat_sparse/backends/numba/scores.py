@@ -65,7 +65,7 @@ class Scoring:
         dot_scale = 1 / math.sqrt(spec.channels)
         tiling = self.tiling = Tiling(heads, spec.channels, bits)
         tiles, lanes = tiling.count, tiling.lanes
-        load_tile, prefetch_tile, collect = tiling.load, tiling.prefetch, tiling.collect
+        read_tile, prefetch_tile, collect = tiling.read, tiling.prefetch, tiling.collect
         fitting = min(MOST_EDGES, max(1, WIDE_BYTES * 8 // bits // heads))
         step = self.step = 1 << (fitting.bit_length() - 1)  # edges in a wide vector
         wide = self.wide = step * heads
@@ -94,10 +94,10 @@ class Scoring:
         def edge_tile(c: Value, slot: int, tile: int) -> Value:
             position = c.entries[2 * slot + 1]
             if edge_rows:
-                return load_tile(c.edge + position * width, tile)
+                return read_tile(c.edge + position * width, tile)
             projected = full(c.edge, 0, lanes)
             for feature in range(edge_dim):
-                weight = load_tile(c.edge_weight + feature * width, tile)
+                weight = read_tile(c.edge_weight + feature * width, tile)
                 projected += weight * c.edge[position * edge_dim + feature]
             return projected
 
@@ -112,14 +112,14 @@ class Scoring:
 
         @inline
         def message_tile(c: Value, source: int, slot: int, tile: int) -> Value:
-            message = load_tile(c.value + source * width, tile)
+            message = read_tile(c.value + source * width, tile)
             if edge_in_message:
                 message += edge_tile(c, slot, tile)
             return message
 
         @inline
         def key_tile(c: Value, source: int, slot: int, tile: int) -> Value:
-            key = load_tile((c.value if gatv2 else c.key) + source * width, tile)
+            key = read_tile((c.value if gatv2 else c.key) + source * width, tile)
             if has_edge_rows:
                 key += edge_tile(c, slot, tile)
             return key
@@ -135,9 +135,9 @@ class Scoring:
                         prefetch_tile(others + c.entries[2 * (slot + AHEAD)] * width, tile)
                         prefetch_edge(c, slot + AHEAD, tile)
                         source, target = ends(c, row, slot)
-                        query, key = (load_tile(c.query + target * width, tile), key_tile(c, source, slot, tile))
+                        query, key = (read_tile(c.query + target * width, tile), key_tile(c, source, slot, tile))
                         if gatv2:
-                            terms = load_tile(c.att, tile) * leaky_relu(query + key, c.slope)
+                            terms = read_tile(c.att, tile) * leaky_relu(query + key, c.slope)
                         else:
                             terms = query * key
                         collect(logits + edge * heads, tile, terms)

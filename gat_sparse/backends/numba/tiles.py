@@ -49,19 +49,26 @@ class Tiling:
             start = builder.gep(row, [builder.add(builder.mul(head, I64(channels)), channel)])
             return start, vectors.lanes_below(builder, builder.sub(I64(channels), channel), width)
 
-        @primitive
-        def load_tile(_typing: Any, row: Value, tile: Value) -> Value:
-            def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
-                start, mask = locate(builder, *arguments)
-                if channels % width == 0:
-                    return vectors.load_lanes(builder, start, element, lanes)
-                zeros, parts = ir.Constant(ir.VectorType(element, width), None), []
-                for head in range(tile_heads):
-                    operands = [builder.gep(start, [I64(head * channels)]), I32(4), mask, zeros]
-                    parts.append(vectors.call_llvm(builder, f"llvm.masked.load.{suffix}", zeros.type, operands))
-                return vectors.concatenate(builder, parts)
+        def loader(read_only: bool) -> Value:
+            @primitive
+            def load_tile(_typing: Any, row: Value, tile: Value) -> Value:
+                def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
+                    start, mask = locate(builder, *arguments)
+                    if channels % width == 0:
+                        loaded = vectors.load_lanes(builder, start, element, lanes)
+                        return vectors.unchanging(builder, loaded) if read_only else loaded
+                    zeros, parts = ir.Constant(ir.VectorType(element, width), None), []
+                    for head in range(tile_heads):
+                        operands = [builder.gep(start, [I64(head * channels)]), I32(4), mask, zeros]
+                        parts.append(vectors.call_llvm(builder, f"llvm.masked.load.{suffix}", zeros.type, operands))
+                    return vectors.concatenate(builder, parts)
 
-            return Vector(row.dtype, lanes)(row, types.int64), emit
+                return Vector(row.dtype, lanes)(row, types.int64), emit
+
+            return load_tile
+
+        load_tile = loader(False)
+        self.read = loader(True)  # for rows that the kernel never writes
 
         @primitive
         def store_tile(_typing: Any, row: Value, tile: Value, vector: Value) -> Value:

@@ -62,6 +62,12 @@ def load_lanes(builder: Any, pointer: Value, element: Any, lanes: int) -> Value:
     return builder.load(builder.bitcast(pointer, ir.VectorType(element, lanes).as_pointer()), align=4)
 
 
+def unchanging(builder: Any, loaded: Value) -> Value:
+    """Promises that the kernel never writes what was loaded, so that the load can leave a loop."""
+    loaded.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return loaded
+
+
 def store_lanes(builder: Any, pointer: Value, vector: Value) -> None:
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
 
@@ -251,19 +257,20 @@ def maximum(_typing: Any, left: Value, right: Value) -> Value:
     return left(left, right), lambda _c, builder, _s, arguments: _larger(builder, *arguments)
 
 
+def _halve(builder: Any, value: Value, lanes: int, combine: Callable[..., Value]) -> Value:
+    while (count := value.type.count) > lanes:
+        halves = range(count // 2), range(count // 2, count)
+        value = combine(builder, *(shuffle(builder, value, half) for half in halves))
+    return value
+
+
 def _fold(combine: Callable[..., Value]) -> Value:
     @primitive
     def fold(_typing: Any, vector: Value, lanes: Value) -> Value:
         """Halves a vector until it has `lanes` lanes: undoes `cycle` by a power of two."""
-
-        def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
-            value = arguments[0]
-            while (count := value.type.count) > lanes.literal_value:
-                halves = range(count // 2), range(count // 2, count)
-                value = combine(builder, *(shuffle(builder, value, half) for half in halves))
-            return value
-
-        return Vector(vector.dtype, lanes.literal_value)(vector, lanes), emit
+        count = lanes.literal_value
+        result = Vector(vector.dtype, count)
+        return result(vector, lanes), lambda _c, builder, _s, arguments: _halve(builder, arguments[0], count, combine)
 
     return fold
 
@@ -273,15 +280,23 @@ fold_max, fold_sum = _fold(_larger), _fold(_add)
 
 @primitive
 def sum_runs(_typing: Any, vector: Value, width: Value) -> Value:
-    """The sum of each run of `width` lanes, a power of two."""
-    runs = vector.lanes // width.literal_value
+    """The sum of each run of `width` lanes, a power of two. Shuffles within 128 bits are the cheap ones."""
+    runs, register, quarter = vector.lanes // width.literal_value, *(n // vector.dtype.bitwidth for n in (512, 128))
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
-        value = arguments[0]
-        while (half := value.type.count // runs // 2) >= 1:
-            low = [2 * half * run + k for run in range(runs) for k in range(half)]
-            value = builder.fadd(shuffle(builder, value, low), shuffle(builder, value, [k + half for k in low]))
-        return value
+        value, owners = arguments[0], [lane // width.literal_value for lane in range(vector.lanes)]
+        while (count := len(owners)) > max(runs, register):
+            if count // runs > register:  # add a run's registers
+                low, gap = [lane for lane in range(count) if lane // register % 2 == 0], register
+            elif count % (2 * register) == 0 and owners[0] == owners[1]:  # add neighbours, interleaving two registers
+                low = sorted(range(0, count, 2), key=lambda lane: (lane // (2 * register), lane % register // quarter))
+                gap = 1
+            else:
+                break
+            value = builder.fadd(shuffle(builder, value, low), shuffle(builder, value, [lane + gap for lane in low]))
+            owners = [owners[lane] for lane in low]
+        in_turns = sorted(range(len(owners)), key=lambda lane: (owners[:lane].count(owners[lane]), owners[lane]))
+        return _halve(builder, shuffle(builder, value, in_turns), runs, _add)
 
     return Vector(vector.dtype, runs)(vector, width), emit
 
@@ -297,10 +312,10 @@ def sum_lanes(_typing: Any, vector: Value) -> Value:
 
 @primitive
 def exp(_typing: Any, vector: Value) -> Value:
-    """exp of values up to 0, to about one ulp. What would be subnormal becomes 0; NaN stays NaN."""
+    """exp of values up to 0, to two ulp. What would be subnormal becomes 0; NaN stays NaN."""
     bits = vector.dtype.bitwidth
     mantissa, degree, floor = (23, 7, -86.0) if bits == 32 else (52, 13, -707.0)
-    ln2_high, ln2_low = 0.693145751953125, 1.4286068203094173e-06
+    ln2_parts = [math.log(2)] if bits == 32 else [0.693145751953125, 1.4286068203094173e-06]
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
         x, floats, integers = arguments[0], arguments[0].type, ir.VectorType(ir.IntType(bits), vector.lanes)
@@ -315,10 +330,11 @@ def exp(_typing: Any, vector: Value) -> Value:
         magic = constant(1.5 * 2**mantissa + 2 ** (bits - mantissa - 2) - 1)
         shifted = multiply_add(x, constant(1 / math.log(2)), magic)
         power = builder.fsub(shifted, magic)
-        rest = multiply_add(power, constant(-ln2_low), multiply_add(power, constant(-ln2_high), x))
-        series = constant(1 / math.factorial(degree))
-        for k in reversed(range(degree)):
-            series = multiply_add(series, rest, constant(1 / math.factorial(k)))
+        rest = functools.reduce(lambda left, part: multiply_add(power, constant(-part), left), ln2_parts, x)
+        # The even and the odd terms make two short chains, which the processor works on at once.
+        square, terms = builder.fmul(rest, rest), [constant(1 / math.factorial(k)) for k in range(degree, -1, -1)]
+        odd, even = (functools.reduce(lambda a, b: multiply_add(a, square, b), terms[k::2]) for k in (0, 1))
+        series = multiply_add(odd, rest, even)
         scale = builder.shl(builder.bitcast(shifted, integers), constant(mantissa, integers))
         result = builder.fmul(series, builder.bitcast(scale, floats))
         return builder.select(builder.fcmp_ordered("<", x, constant(floor)), constant(0.0), result)
