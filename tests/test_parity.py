@@ -84,6 +84,15 @@ def test_bipartite(layer, sources, targets, edge_dim, target):
     assert_matches(*pair, *inputs(edge_dim, sources, targets), return_attention_weights=True)
 
 
+@pytest.mark.parametrize("fill_value", ["mean", "add"])
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
+def test_no_given_loops(name, fill_value, target):
+    x, edge_index, edge_attr = inputs(3)
+    keep = edge_index[0] != edge_index[1]
+    pair = make_pair(name, target, edge_dim=3, fill_value=fill_value)
+    assert_matches(*pair, x, edge_index[:, keep], edge_attr[keep], return_attention_weights=True)
+
+
 def test_reversed_flow_equals_the_flipped_graph(layer, target):
     in_channels, (x, edge_index, edge_attr) = (FEATURES, FEATURES + 1), inputs(3, 24, 10)
     ours, _ = make_pair(layer, target, in_channels, edge_dim=3, flow="target_to_source")

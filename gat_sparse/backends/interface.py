@@ -121,6 +121,9 @@ class FusedBackend(Protocol):
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """An uninitialised tensor on the device of `like`."""
 
+    def sum_rows(self, values: Tensor, grouping: Grouping) -> Tensor:
+        """Adds up contiguous [positions, width] by row, in a fixed order, and in fp64 since a row may be long."""
+
     def parts(self, spec: Spec, value: Tensor, grad: Tensor, by_source: Grouping) -> int:
         """How many shares `Buffers.sums` needs."""
 

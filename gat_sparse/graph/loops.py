@@ -3,15 +3,20 @@
 Per-edge tensors are kept by position: the input's edges, dropped ones included, then the new loops.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch_geometric.utils import scatter
 
+from gat_sparse import backends
+from gat_sparse.backends.interface import Grouping
 from gat_sparse.backends.scatter import widen
 from gat_sparse.graph.edges import Edges
 
 FillValue = float | Tensor | str | None
-REDUCTIONS = ("add", "sum", "mean", "min", "amin", "max", "amax", "mul", "any")
+SUMS = ("add", "sum", "mean")
+REDUCTIONS = (*SUMS, "min", "amin", "max", "amax", "mul", "any")
 
 
 def check_fill_value(fill_value: FillValue) -> None:
@@ -22,13 +27,17 @@ def check_fill_value(fill_value: FillValue) -> None:
 def looped_ends(edges: Edges) -> Tensor:
     """Sources and targets at every position."""
     nodes = torch.arange(min(edges.size), device=edges.source.device)
-    return torch.stack([torch.cat([edges.source, nodes]), torch.cat([edges.target, nodes])])
+    return torch.cat([torch.stack([edges.source, edges.target]), nodes.expand(2, -1)], 1)
 
 
 def live_positions(edges: Edges) -> Tensor:
     """The positions that are not dropped, in order."""
     keep = edges.source != edges.target
     return torch.cat([keep, keep.new_ones(min(edges.size))]).nonzero().squeeze(1)
+
+
+def drops_any(by_target: Grouping) -> bool:
+    return int(by_target.ptr[-1]) < by_target.entries.size(0)
 
 
 def place_inputs(source: Tensor, target: Tensor, nodes: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -44,7 +53,7 @@ def place_inputs(source: Tensor, target: Tensor, nodes: int) -> tuple[Tensor, Te
 
 
 def _reduce(values: Tensor, index: Tensor, size: int, reduction: str) -> Tensor:
-    if not (values.is_cuda and reduction in ("add", "sum", "mean")):
+    if not (values.is_cuda and reduction in SUMS):
         return scatter(values, index, 0, size, reduction)
     # Unlike scatter's atomics, an accumulating index_put adds in a fixed order on a GPU.
     total = values.new_zeros(size, values.size(1)).index_put((index,), values, accumulate=True)
@@ -53,21 +62,40 @@ def _reduce(values: Tensor, index: Tensor, size: int, reduction: str) -> Tensor:
     return total / scatter(torch.ones_like(index), index, 0, size, "sum").clamp(min=1).unsqueeze(1)
 
 
-def with_loop_features(edges: Edges, attr: Tensor, fill_value: FillValue) -> Tensor:
-    """`attr`, of shape [edges, features], at every position."""
+class _SumIncoming(torch.autograd.Function):
+    """On a CPU, torch's scatter would take as long as the whole attention."""
+
+    @staticmethod
+    def forward(ctx: Any, attr: Tensor, target: Tensor, by_target: Grouping) -> Tensor:
+        ctx.target = target
+        return backends.load("numba").sum_rows(attr.resolve_neg().contiguous(), by_target)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, ctx.target.long()), None, None
+
+
+def with_loop_features(edges: Edges, attr: Tensor, fill_value: FillValue, by_target: Grouping | None) -> Tensor:
+    """`attr`, of shape [edges, features], at every position. `by_target` is the Numba backend's, if it is at hand."""
     check_fill_value(fill_value)
-    loops, given_loop = min(edges.size), edges.source == edges.target
-    if isinstance(fill_value, str):
-        # Given loops go to a spare row, so that no shape depends on the data.
-        index = edges.target.long().masked_fill(given_loop, edges.size[1])
-        if edges.topology is None:  # compiled code checks the indices later, inside the fused operator
-            index = index.clamp(0, edges.size[1])
-        filled = _reduce(widen(attr), index, edges.size[1] + 1, fill_value)[:loops].to(attr.dtype)
-    elif isinstance(fill_value, Tensor):
+    loops = min(edges.size)
+    if by_target is None or drops_any(by_target):
+        # A dropped loop's features must not reach a weight's gradient, even as 0 * NaN.
+        attr = attr.masked_fill((edges.source == edges.target).unsqueeze(1), 0)
+    if isinstance(fill_value, Tensor):
         filled = fill_value.to(attr)
         filled = filled.unsqueeze(1) if attr.size(1) == 1 and filled.dim() == 1 else filled
         filled = filled.expand(loops, attr.size(1))
-    else:
+    elif not isinstance(fill_value, str):
         filled = attr.new_full((loops, attr.size(1)), 1 if fill_value is None else fill_value)
-    # A dropped loop's features must not reach a weight's gradient, even as 0 * NaN.
-    return torch.cat([attr.masked_fill(given_loop.unsqueeze(1), 0), filled])
+    elif by_target is not None and fill_value in SUMS and attr.size(1):
+        filled = _SumIncoming.apply(widen(attr), edges.target, by_target)
+        if fill_value == "mean":
+            filled = filled / (by_target.ptr.diff() - 1).clamp_(min=1).unsqueeze(1)  # less the new loop
+    else:
+        # Given loops go to a spare row, so that no shape depends on the data.
+        index = edges.target.long().masked_fill(edges.source == edges.target, edges.size[1])
+        if edges.topology is None:  # compiled code checks the indices later, inside the fused operator
+            index = index.clamp(0, edges.size[1])
+        filled = _reduce(widen(attr), index, edges.size[1] + 1, fill_value)
+    return torch.cat([attr, filled[:loops].to(attr.dtype)])

@@ -9,13 +9,14 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import MultiAggregation, SumAggregation
 from torch_geometric.typing import OptTensor
 
+from gat_sparse.backends.interface import Grouping
 from gat_sparse.backends.scatter import sum_by
 from gat_sparse.graph.edges import Adjacency, Edges, attention_like, is_matrix, read_edges
-from gat_sparse.graph.loops import live_positions, looped_ends, with_loop_features
+from gat_sparse.graph.loops import drops_any, live_positions, looped_ends, with_loop_features
 from gat_sparse.nn.checks import Features, Size, count_targets, edge_features, split_features
 from gat_sparse.nn.linear import Projection, autocasts, has_hooks, project_all
 from gat_sparse.ops import routing
-from gat_sparse.ops.attend import attend, check_dropout, checked
+from gat_sparse.ops.attend import attend, check_dropout, checked, cpu_grouping
 from gat_sparse.ops.problem import Inputs, Settings
 from gat_sparse.ops.routing import Choice
 
@@ -40,7 +41,7 @@ class Messages(NamedTuple):
     edge_index: Tensor
     size: tuple[int, int]
     attr: Tensor | None
-    position: Tensor | None  # of each edge, if self-loops were replaced
+    position: Tensor | None  # of each edge, if given self-loops may have been dropped
     edges: Edges
 
 
@@ -186,9 +187,11 @@ class AttentionConv(MessagePassing):
             raise ValueError("a TransformerConv made with edge_dim needs edge_attr")
         backend = routing.choose(self.backend, x, needs_messages).backend
         edges, loops = checked(edges, backend, x.device), self._score != "dot" and bool(self.add_self_loops)
-        if loops and attr is not None:
-            attr = with_loop_features(edges, attr, self.fill_value)
-        messages = self._list_messages(edges, attr, loops) if weighs or backend == "scatter" else None
+        by_target = None
+        if loops and (weighs or attr is not None):
+            by_target = cpu_grouping(edges, attr, backend)
+            attr = None if attr is None else with_loop_features(edges, attr, self.fill_value, by_target)
+        messages = self._list_messages(edges, attr, loops, by_target) if weighs or backend == "scatter" else None
         return Route(backend, edges, attr, loops, weighs, messages)
 
     def _object_to_edge_attr(self) -> None:
@@ -229,12 +232,11 @@ class AttentionConv(MessagePassing):
         outs, attentions = zip(*results, strict=True)
         return torch.stack(outs), torch.stack(attentions) if route.weighs else None
 
-    def _list_messages(self, edges: Edges, attr: Tensor | None, loops: bool) -> Messages:
-        position = live_positions(edges) if loops else None
-        if position is None:
-            index = torch.stack([edges.source, edges.target]).long()
-        else:
-            index = looped_ends(edges).index_select(1, position)
+    def _list_messages(self, edges: Edges, attr: Tensor | None, loops: bool, by_target: Grouping | None) -> Messages:
+        index, position = looped_ends(edges) if loops else torch.stack([edges.source, edges.target]).long(), None
+        if loops and (by_target is None or drops_any(by_target)):
+            position = live_positions(edges)
+            index = index.gather(1, position.expand(2, -1))
         if self.flow == "target_to_source":
             return Messages(index.flip(0), (edges.size[1], edges.size[0]), attr, position, edges)
         return Messages(index, edges.size, attr, position, edges)

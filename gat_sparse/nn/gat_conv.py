@@ -114,9 +114,9 @@ class GATConv(LoopedConv):
         elif x_dst is None:
             query = rows.value.new_zeros(route.edges.size[1], self.heads)
         else:
-            query = project_to_scores(self._lin_dst(), x_dst, self.att_dst, "x")
+            query = project_to_scores(self._lin_dst(), x_dst, self.att_dst, "x", True)
         if route.attr is not None:
-            edge = project_to_scores(self.lin_edge, route.attr, self.att_edge, "edge_attr")
+            edge = project_to_scores(self.lin_edge, route.attr, self.att_edge, "edge_attr", True)
         return "none" if edge is None else "score", Inputs(rows.value, None, query, self.att_src, att_target, edge)
 
     def _pass_messages(self, rows: Projected, messages: Messages) -> tuple[Tensor, Tensor]:
@@ -134,7 +134,7 @@ class GATConv(LoopedConv):
         edge = None
         if edge_attr is not None and self.lin_edge is not None:
             edge_attr = edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr
-            edge = project_to_scores(self.lin_edge, edge_attr, self.att_edge, "edge_attr")
+            edge = project_to_scores(self.lin_edge, edge_attr, self.att_edge, "edge_attr", False)
         return self._normalise(additive_logits(alpha_j, alpha_i, edge, self.negative_slope), index, dim_size)
 
 

@@ -67,27 +67,31 @@ def _project_some(linears: list[Any], x: Tensor, fused: bool) -> Iterable[tuple[
     """Applies the first, and on our own products also the others of its shape."""
     first = linears[0]
     if fused and projection.available(x) and is_plain(first):
-        alike, weights = [first], [first.weight]
+        alike, weights, biases = [first], [first.weight], [] if first.bias is None else [first.bias]
         for linear in linears[1:]:
-            if linear not in alike and is_plain(linear) and (weight := linear.weight).shape == weights[0].shape:
-                alike.append(linear)
-                weights.append(weight)
-        biases = [linear.bias for linear in alike]
+            if linear not in alike and is_plain(linear):
+                weight, bias = linear.weight, linear.bias
+                if weight.shape == weights[0].shape and (bias is not None) == bool(biases):
+                    alike.append(linear)
+                    weights.append(weight)
+                    biases += [] if bias is None else [bias]
         if projection.suits(x, weights, biases):
             check_input(weights[0], x, "x")
             return zip(alike, projection.project(x, weights, biases), strict=True)
     return [(first, project(first, x))]
 
 
-def project_to_scores(linear: Module, x: Tensor, att: Tensor, name: str) -> Tensor:
+def project_to_scores(linear: Module, x: Tensor, att: Tensor, name: str, fused: bool) -> Tensor:
     """`att` dotted with each head of `linear(x)`, which is not built if `att` can be folded into the weight."""
     _, heads, channels = att.shape
     plain: Linear = linear
     if not is_plain(linear) or plain.bias is not None:
         return node_scores(linear(x).unflatten(-1, (heads, channels)), att)
     check_input(plain.weight, x, name)
-    folded = (plain.weight.unflatten(0, (heads, channels)) * att.view(heads, channels, 1)).sum(1)
-    return F.linear(x, folded.to(plain.weight.dtype))
+    folded = (plain.weight.unflatten(0, (heads, channels)) * att.view(heads, channels, 1)).sum(1).to(plain.weight.dtype)
+    if fused and projection.available(x) and projection.suits(x, [folded], []):
+        return projection.project(x, [folded], [])[0]
+    return F.linear(x, folded)
 
 
 # Wider edge features are cheaper to project with one matrix product than edge by edge in a kernel.

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 import gat_sparse.ops.library  # noqa: F401  (registers the operators)
-from gat_sparse.backends.interface import sum_dtype
+from gat_sparse.backends.interface import Grouping, sum_dtype
 from gat_sparse.backends.scatter import is_recording
 from gat_sparse.graph import cache
 from gat_sparse.graph.edges import Edges
@@ -47,6 +47,13 @@ def checked(edges: Edges, backend: str, device: torch.device) -> Edges:
     elif not is_observed() and type(source) is Tensor:
         return edges._replace(topology=cache.look_up(backend, source, target, edges.size))
     return edges
+
+
+def cpu_grouping(edges: Edges, attr: Tensor | None, backend: str) -> Grouping | None:
+    """The grouping by target with self-loops, if Python can read it, and a kernel `attr`, right now."""
+    if backend != "numba" or is_observed() or edges.topology is None or type(attr) not in _ORDINARY:
+        return None
+    return edges.topology.grouping(backend, False, True)
 
 
 def _check_shapes(inputs: Inputs, edges: Edges, settings: Settings) -> None:

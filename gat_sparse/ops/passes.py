@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gat_sparse import backends
 from gat_sparse.backends import interface
-from gat_sparse.backends.interface import Buffers, Call, Grouping, Spec, sum_dtype
+from gat_sparse.backends.interface import Buffers, Call, Spec, sum_dtype
 from gat_sparse.graph.topology import Topology
 from gat_sparse.ops.problem import Inputs, Settings
 
@@ -67,7 +67,7 @@ def allocate_outputs(
     rows, wide = (targets, value.size(1)), sum_dtype(value.dtype)
     additive, weighs = settings.score == "additive", settings.attention != "none"
     keeps_keys = additive and inputs.att is not None and settings.backend == "numba"  # a GPU recomputes them
-    slots = edges + torch.sym_min(sources, targets) if settings.loops else edges
+    slots = edges + torch.sym_min(sources, targets) if weighs and settings.loops else edges
     return Outputs(
         empty(value, rows, settings.dtype),
         empty(value, (slots, heads), wide).zero_() if weighs else None,
@@ -103,12 +103,6 @@ def forward(inputs: Inputs, seed: Tensor | None, topology: Topology, settings: S
     return outputs
 
 
-def _sum_by_row(values: Tensor, grouping: Grouping) -> Tensor:
-    """In a fixed order, and in fp64 since a row may be long."""
-    ordered = values.index_select(0, grouping.entries[:, 1]).double()
-    return torch.segment_reduce(ordered, "sum", offsets=grouping.ptr, unsafe=True, initial=0).to(values.dtype)
-
-
 def backward(
     inputs: Inputs,
     seed: Tensor | None,
@@ -131,7 +125,7 @@ def backward(
     pull = pull_total = None
     if attention is not None and attention_grad is not None:
         pull = (attention * attention_grad).contiguous()
-        pull_total = _sum_by_row(pull, topology.grouping(settings.backend, False, settings.loops))
+        pull_total = backend.sum_rows(pull, topology.grouping(settings.backend, False, settings.loops))
         tilt = None  # it covers only the gradient that comes through the result
     d_value, d_key = backend.empty(value, value.shape, value.dtype), like(inputs.key)
     d_query = like(inputs.query if derived_query is None else derived_query)
@@ -149,4 +143,6 @@ def backward(
     if tilt is None:
         backend.backpropagate(call, topology.grouping(settings.backend, False, settings.loops), False)
     backend.backpropagate(call, by_source, True)
-    return Gradients(d_value, d_key, d_query if derived_query is None else None, d_edge, sums.sum(0))
+    unread = inputs.att is None and inputs.edge_weight is None and inputs.bias is None
+    total = sums[0] if parts == 1 or unread else sums.sum(0)
+    return Gradients(d_value, d_key, d_query if derived_query is None else None, d_edge, total)

@@ -13,11 +13,12 @@ from gat_sparse.backends.numba.grouping import group, survey
 from gat_sparse.backends.numba.jit import Kernel
 from gat_sparse.backends.numba.memory import empty
 from gat_sparse.backends.numba.pieces import BLOCK, ROW_COST
+from gat_sparse.backends.numba.row_sums import sum_rows
 
-__all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "summarise", "survey", "weigh"]
+__all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "sum_rows", "summarise", "survey", "weigh"]
 
 CHUNK = 4096  # rows with more edges are split between tasks
-TASK_SIZE = 1 << 18  # about how many values a task gathers; it takes two to be worth a thread
+TASK_SIZE = 1 << 17  # about how many values a task gathers; it takes two to be worth a thread
 MOST_TASKS = 512
 
 

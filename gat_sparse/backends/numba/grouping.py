@@ -106,7 +106,7 @@ def group(key: Tensor, other: Tensor, rows: int, loops: int) -> Grouping:
     parts = max(1, min(threads.available(), edges // max(EDGES_PER_TASK, rows)))
     counts, ptr = empty(key, (parts, rows + 1), torch.int32), empty(key, (rows + 1,), torch.int64)
     entries = empty(key, (edges + loops + OVERRUN, 2), torch.int32)
-    arguments = (*(t.data_ptr() for t in (key, other, counts, ptr, entries)), edges, rows, loops, parts)
+    arguments = *map(Tensor.data_ptr, (key, other, counts, ptr, entries)), edges, rows, loops, parts
     steps = [(_COUNT, parts), (_OFFSETS, 1), (_PLACE, parts)] if parts > 1 else [(_COUNT | _OFFSETS | _PLACE, 1)]
     for stages, tasks in steps:
         _sort_kernel().run(tasks, parts, (*arguments, stages))

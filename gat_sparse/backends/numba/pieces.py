@@ -26,14 +26,20 @@ def _last_row_before(c: Value, limit: int, row_cost: int) -> int:
 
 
 @inline
-def task_pieces(c: Value, task: int) -> tuple[int, int]:
-    """A task's range of chunks, or of rows with an even share of the work."""
-    if c.tails:
-        chunks = (c.ptr[c.rows] + c.chunk - 1) // c.chunk
-        return chunks * task // c.tasks, chunks * (task + 1) // c.tasks
+def task_rows(c: Value, task: int) -> tuple[int, int]:
+    """A task's range of rows, with an even share of the work."""
     work = c.ptr[c.rows] + c.rows * ROW_COST
     first = _last_row_before(c, work * task // c.tasks, ROW_COST)
     return first, _last_row_before(c, work * (task + 1) // c.tasks, ROW_COST)
+
+
+@inline
+def task_pieces(c: Value, task: int) -> tuple[int, int]:
+    """A task's range of chunks, or of rows."""
+    if c.tails:
+        chunks = (c.ptr[c.rows] + c.chunk - 1) // c.chunk
+        return chunks * task // c.tasks, chunks * (task + 1) // c.tasks
+    return task_rows(c, task)
 
 
 @inline

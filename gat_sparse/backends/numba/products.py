@@ -20,7 +20,7 @@ from gat_sparse.backends.numba.tiles import Tiling
 from gat_sparse.backends.numba.vectors import Value, full, given
 
 PANEL = 64  # nodes that are worked on together, so that their rows stay in the cache
-TASK_SIZE = 1 << 21  # multiply-adds
+TASK_SIZE = 1 << 20  # multiply-adds
 MOST_TASKS = 32  # in the backward pass, each task has its own share of the parameters' gradients
 
 _REALS = types.CPointer(types.float32)
@@ -108,7 +108,7 @@ def _unproject(width: int, features: int) -> Any:
     @inline
     def kernel(c: Value, task: int, _worker: int) -> None:
         start, stop, no_bias = c.nodes * task // c.tasks, c.nodes * (task + 1) // c.tasks, c.transposed
-        for first in range(start, stop, PANEL):
+        for first in range(start, max(stop, start + 1), PANEL):  # no nodes give zeros
             rows = min(PANEL, stop - first)
             for k in range(c.count):
                 grad, share = c.tensors[c.count + k] + first * width, (task * c.count + k) * width
@@ -129,15 +129,16 @@ def _kernel(build: Callable[..., Any], width: int, features: int) -> Kernel:
 
 
 def count_tasks(nodes: int, work: int) -> int:
-    return max(1, min(MOST_TASKS, nodes // PANEL, work // TASK_SIZE))
+    """A power of two, which threads share evenly."""
+    return 1 << max(1, min(MOST_TASKS, nodes // (2 * PANEL), work // TASK_SIZE)).bit_length() - 1
 
 
-def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
-    """`F.linear(x, weight, bias)` for each pair."""
+def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> list[Tensor]:
+    """`F.linear(x, weight, bias)` for each weight. `biases` has one for each, or none."""
     nodes, count, (width, features) = x.size(0), len(weights), weights[0].shape
     outs = [empty(x, (nodes, width), x.dtype) for _ in weights]
-    transposed, tensors = x.new_empty(count * features * _padded(width)), array("q", map(address, weights))
-    tensors.extend(map(address, (*biases, *outs)))
+    transposed, no_biases = x.new_empty(count * features * _padded(width)), [None] * (count - len(biases))
+    tensors = array("q", map(address, (*weights, *biases, *no_biases, *outs)))
     arguments = tensors.buffer_info()[0], count, nodes, x.data_ptr(), transposed.data_ptr(), 0, 0, 0
     tasks = count_tasks(nodes, nodes * count * width * features)
     workers = min(tasks, threads.available())
@@ -146,18 +147,16 @@ def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
     return outs
 
 
-def unproject(
-    x: Tensor, weights: Sequence[Tensor], grads: Sequence[Tensor], needs: tuple[bool, bool, bool]
-) -> list[Any]:
-    """Those that are needed of the gradients of `x` (with at least one node), the weights and the biases.
-
-    The last two are stacked.
-    """
+def unproject(x: Tensor, weights: Sequence[Tensor], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Any]:
+    """Those that are needed of the gradients of `x`, of the stacked weights and of the stacked biases."""
     nodes, count, (width, features) = x.size(0), len(weights), weights[0].shape
     tasks = count_tasks(nodes, nodes * count * width * features)
-    shapes = (nodes, features), (tasks, count, width, features), (tasks, count, width)
-    d_x, *shares = found = [empty(x, shape, x.dtype) if need else None for shape, need in zip(shapes, needs, strict=True)]
+    each = () if tasks == 1 else (tasks,)
+    shapes = (nodes, features), (*each, count, width, features), (*each, count, width)
+    d_x, *shares = found = [
+        empty(x, shape, x.dtype) if need else None for shape, need in zip(shapes, needs, strict=True)
+    ]
     tensors = array("q", map(address, (*weights, *grads)))
     arguments = tensors.buffer_info()[0], count, nodes, x.data_ptr(), 0, *map(address, found)
     _kernel(_unproject, width, features).run(tasks, threads.available(), arguments)
-    return [d_x, *(None if share is None else share.sum(0) for share in shares)]
+    return [d_x, *(share if share is None or tasks == 1 else share.sum(0) for share in shares)]

@@ -70,16 +70,14 @@ def _run(x: Tensor, dense: Tensor, out: Tensor, tasks: int, over_nodes: bool) ->
     return out
 
 
-def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> list[Tensor]:
     width = weights[0].size(0)
     tasks = count_tasks(len(x), 2 * x._nnz() * width)
     outs = [_run(x, weight.t().contiguous(), weight.new_empty((len(x), width)), tasks, False) for weight in weights]
-    return [out if bias is None else out.add_(bias) for out, bias in zip(outs, biases, strict=True)]
+    return [out.add_(bias) for out, bias in zip(outs, biases, strict=True)] if biases else outs
 
 
-def unproject(
-    x: Tensor, weights: Sequence[Tensor], grads: Sequence[Tensor], needs: tuple[bool, bool, bool]
-) -> list[Any]:
+def unproject(x: Tensor, weights: Sequence[Tensor], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Any]:
     """A sparse `x` gets no gradient."""
     width, features = weights[0].shape
     tasks = count_tasks(len(x), x._nnz() * width)

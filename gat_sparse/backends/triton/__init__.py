@@ -14,7 +14,7 @@ from gat_sparse.backends.triton.launch import ceil_div, launch
 from gat_sparse.backends.triton.pieces import PARTIAL_HEADS, PARTIAL_ROWS
 from gat_sparse.backends.triton.plan import Plan
 
-__all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "summarise", "survey", "weigh"]
+__all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "sum_rows", "summarise", "survey", "weigh"]
 
 _WalkBuffers = namedtuple("_WalkBuffers", (*Buffers._fields, *Grouping._fields, "partial"))  # type: ignore[misc]
 
@@ -45,6 +45,11 @@ def _walk(kernel: Any, call: Call, grouping: Grouping, *constants: bool) -> None
 
 def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return like.new_empty(shape, dtype=dtype)
+
+
+def sum_rows(values: Tensor, grouping: Grouping) -> Tensor:
+    ordered = values.index_select(0, grouping.entries[:, 1]).double()
+    return torch.segment_reduce(ordered, "sum", offsets=grouping.ptr, unsafe=True, initial=0).to(values.dtype)
 
 
 def parts(spec: Spec, value: Tensor, grad: Tensor, by_source: Grouping) -> int:
