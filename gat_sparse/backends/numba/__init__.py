@@ -14,6 +14,7 @@ from gat_sparse.backends.numba.jit import Kernel
 from gat_sparse.backends.numba.memory import empty
 from gat_sparse.backends.numba.pieces import BLOCK, ROW_COST
 from gat_sparse.backends.numba.row_sums import sum_rows
+from gat_sparse.backends.numba.vectors import padded
 
 __all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "sum_rows", "summarise", "survey", "weigh"]
 
@@ -48,7 +49,7 @@ def _run(build: Callable[..., Any], call: Call, rows: int, grouping: Grouping | 
     workers, chunks = min(max(1, tasks // 2), threads.available()), -(-slots // CHUNK)
 
     state_size = spec.heads * (2 * spec.channels + 3)
-    scratch_size = (3 * BLOCK * spec.heads + state_size + 63) // 32 * 32  # workers share no cache line
+    scratch_size = (3 * BLOCK * padded(spec.heads) + state_size + 63) // 32 * 32  # workers share no cache line
     arguments = [0 if tensor is None else tensor.data_ptr() for tensor in call.buffers]
     if grouping is None:
         arguments += (0, 0, 0, 0)

@@ -22,7 +22,7 @@ from gat_sparse.backends.numba.jit import inline
 from gat_sparse.backends.numba.pieces import AHEAD, BLOCK, find_piece, tail_chunks, task_pieces
 from gat_sparse.backends.numba.scores import Scoring, leaky_relu, recompute_weight
 from gat_sparse.backends.numba.tiles import Tiling
-from gat_sparse.backends.numba.vectors import Value, fold_sum, full, given, load, prefetch, store, where
+from gat_sparse.backends.numba.vectors import Value, fold_sum, full, given, load, prefetch, store, sum_lanes, where
 
 
 def summarise(spec: Spec, bits: int) -> Any:
@@ -45,13 +45,13 @@ def summarise(spec: Spec, bits: int) -> Any:
             inverse = load(stats + INVERSE * heads, heads)
             if given(c.tilt):  # a target without edges passes on no gradient, not even as inf * 0
                 d_query = c.d_query + row * heads
-                store(d_query, where(inverse == 0, inverse, load(d_query, heads)))
+                store(d_query, where(inverse == 0, inverse, load(d_query, heads)), heads)
             if given(c.pull_total):
-                store(delta, load(delta, heads) + load(c.pull_total + row * heads, heads))
+                store(delta, load(delta, heads) + load(c.pull_total + row * heads, heads), heads)
             if additive:
-                store(summary + TARGET_SCORE * heads, load(c.query + row * heads, heads))
-            store(summary + TOP * heads, load(stats + TOP * heads, heads))
-            store(summary + INVERSE * heads, inverse)
+                store(summary + TARGET_SCORE * heads, load(c.query + row * heads, heads), heads)
+            store(summary + TOP * heads, load(stats + TOP * heads, heads), heads)
+            store(summary + INVERSE * heads, inverse, heads)
 
     return kernel
 
@@ -70,13 +70,13 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
     state_cells = (0 if by_source else width), width + (heads if additive else width if has_own_rows else 0)
     sums_size = (EDGE_WEIGHT_SUM + edge_dim) * width
     scoring = Scoring(spec, bits, by_source)
-    step, wide, tiling, ends = scoring.step, scoring.wide, scoring.tiling, scoring.ends
+    span, step, wide, tiling, ends = scoring.span, scoring.step, scoring.wide, scoring.tiling, scoring.ends
     of_targets, of_edges, live_lanes = scoring.of_targets, scoring.of_edges, scoring.live_lanes
     score_rows, score, drop = scoring.score_rows, scoring.score, scoring.drop
     message_tile, key_tile, prefetch_edge = scoring.message_tile, scoring.key_tile, scoring.prefetch_edge
     tiles, lanes, spread, collect = tiling.count, tiling.lanes, tiling.spread, tiling.collect
     load_tile, store_tile, add_tile, prefetch_tile = tiling.load, tiling.store, tiling.add, tiling.prefetch
-    read_tile, sum_tile = tiling.read, tiling.sum
+    read_tile = tiling.read
 
     @inline
     def weigh_block(c: Value, row: int, block: int, count: int, kept: Value, d_logits: Value) -> Value:
@@ -96,7 +96,7 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                     prefetch(c.summary + ahead * summary_size, summary_size)
                 source, target = ends(c, row, slot)
                 grad = read_tile(c.grad + target * width, tile)
-                collect(d_logits + edge * heads, tile, grad * message_tile(c, source, slot, tile))
+                collect(d_logits + edge * span, tile, grad * message_tile(c, source, slot, tile))
 
         d_own = full(kept, 0, wide)
         for edge in range(0, count, step):
@@ -107,10 +107,10 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
             top = of_targets(c, c.summary + TOP * heads, summary_size, row, slot)
             inverse = of_targets(c, c.summary + INVERSE * heads, summary_size, row, slot)
             delta = of_targets(c, c.summary + DELTA * heads, summary_size, row, slot)
-            logit, inner = score(c, row, slot, count - edge, query, kept + edge * heads)
+            logit, inner = score(c, row, slot, count - edge, query, kept + edge * span)
             weight = recompute_weight(logit, top, inverse)
             dropped = drop(c, weight, slot)
-            d_logit = dropped * load(d_logits + edge * heads, wide) - weight * delta
+            d_logit = dropped * load(d_logits + edge * span, wide) - weight * delta
             if given(c.pull):
                 d_logit += of_edges(c, c.pull, slot)
             if additive:
@@ -118,14 +118,14 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                 d_own += d_inner
                 if not edge_logit:
                     d_logit = d_inner
-            store(kept + edge * heads, dropped)
-            store(d_logits + edge * heads, d_logit * dot_scale if dot else d_logit)
+            store(kept + edge * span, dropped, wide)
+            store(d_logits + edge * span, d_logit * dot_scale if dot else d_logit, wide)
 
         if writes_edge_heads:
             for edge in range(count if given(c.d_edge) else 0):
                 position = c.entries[2 * (block + edge) + 1]
-                store(c.d_edge + position * heads, load(d_logits + edge * heads, heads))
-        return fold_sum(d_own, heads)
+                store(c.d_edge + position * heads, load(d_logits + edge * span, heads), heads)
+        return fold_sum(d_own, span)
 
     @inline
     def send_to_edge(c: Value, slot: int, tile: int, d_edge: Value, sums: Value) -> None:
@@ -135,14 +135,14 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                 cell = position * edge_dim + feature
                 add_tile(sums + (EDGE_WEIGHT_SUM + feature) * width, tile, d_edge * c.edge[cell])
                 if given(c.d_edge):
-                    c.d_edge[cell] += sum_tile(d_edge * read_tile(c.edge_weight + feature * width, tile))
+                    c.d_edge[cell] += sum_lanes(d_edge * read_tile(c.edge_weight + feature * width, tile))
         elif given(c.d_edge):
             store_tile(c.d_edge + position * width, tile, d_edge)
 
     @inline
     def walk(c: Value, row: int, start: int, stop: int, state: Value, scratch: Value, sums: Value) -> None:
-        kept, d_logits = scratch, scratch + BLOCK * heads
-        d_score = full(scratch, 0, heads)
+        kept, d_logits = scratch, scratch + BLOCK * span
+        d_score = full(scratch, 0, span)
         for block in range(start, max(stop, start + 1), BLOCK):
             count = min(BLOCK, stop - block)
             d_score += weigh_block(c, row, block, count, kept, d_logits)
@@ -151,10 +151,10 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                 for edge in range(count):
                     slot = block + edge
                     source, target = ends(c, row, slot)
-                    d_message = spread(kept + edge * heads, tile) * read_tile(c.grad + target * width, tile)
+                    d_message = spread(kept + edge * span, tile) * read_tile(c.grad + target * width, tile)
                     d_value += d_message
                     if not additive:
-                        d_logit = spread(d_logits + edge * heads, tile)
+                        d_logit = spread(d_logits + edge * span, tile)
                         query, key = (read_tile(c.query + target * width, tile), key_tile(c, source, slot, tile))
                         if gatv2:
                             inner = query + key
@@ -174,14 +174,14 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
                 if has_own_rows:
                     store_tile(state + width, tile, d_own + load_tile(state + width, tile) if block > start else d_own)
         if additive:
-            store(state + width, d_score)
+            store(state + width, d_score, heads)
 
     @inline
     def finish(c: Value, row: int, state: Value, sums: Value) -> None:
         d_own = c.d_key if by_source else c.d_query
         if additive:
             if given(d_own):
-                store(d_own + row * heads, load(state + width, heads))
+                store(d_own + row * heads, load(state + width, heads), heads)
         for tile in range(tiles):
             if has_own_rows:
                 store_tile(d_own + row * width, tile, load_tile(state + width, tile))
@@ -205,7 +205,7 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
         for piece in range(first, last):
             row, start, stop = find_piece(c, piece)
             if row >= 0:
-                state = c.partial + piece * state_size if c.tails else scratch + 3 * BLOCK * heads
+                state = c.partial + piece * state_size if c.tails else scratch + 3 * BLOCK * span
                 walk(c, row, start, stop, state, scratch, sums)
                 if not c.tails:
                     if stop < c.ptr[row + 1]:

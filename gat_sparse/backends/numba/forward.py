@@ -55,7 +55,7 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
     additive, state_size = spec.score == "additive", 2 * width + 3 * heads
     lowest = float(np.finfo(f"float{bits}").min)  # finite, so a row of -inf logits gets weights of zero
     scoring = Scoring(spec, bits, False)
-    step, wide, tiling = scoring.step, scoring.wide, scoring.tiling
+    span, step, wide, tiling = scoring.span, scoring.step, scoring.wide, scoring.tiling
     score_rows, score, load_query = scoring.score_rows, scoring.score, scoring.load_query
     drop, message_tile, prefetch_edge = scoring.drop, scoring.message_tile, scoring.prefetch_edge
     tiles, lanes, spread = tiling.count, tiling.lanes, tiling.spread
@@ -63,37 +63,37 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
 
     @inline
     def walk(c: Value, row: int, start: int, stop: int, state: Value, scratch: Value) -> None:
-        kept, positive, fade = scratch, scratch + BLOCK * heads, scratch + 2 * BLOCK * heads
-        query, top = load_query(c, row), full(scratch, lowest, heads)
-        total = positive_total = full(scratch, 0, heads)
+        kept, positive, fade = scratch, scratch + BLOCK * span, scratch + 2 * BLOCK * span
+        query, top = load_query(c, row), full(scratch, lowest, span)
+        total = positive_total = full(scratch, 0, span)
         for block in range(start, max(stop, start + 1), BLOCK):
             count = min(BLOCK, stop - block)
             score_rows(c, row, block, count, kept)
             peak = cycle(top, step)
             for edge in range(0, count, step):
-                logit, inner = score(c, row, block + edge, count - edge, query, kept + edge * heads)
+                logit, inner = score(c, row, block + edge, count - edge, query, kept + edge * span)
                 peak = maximum(peak, logit)
-                store(kept + edge * heads, logit)
+                store(kept + edge * span, logit, wide)
                 if tilts:
-                    store(positive + edge * heads, inner)
+                    store(positive + edge * span, inner, wide)
 
-            new_top = fold_max(peak, heads)
+            new_top = fold_max(peak, span)
             if block > start:
                 factor = exp(top - new_top)
                 total, positive_total = total * factor, positive_total * factor
-                store(fade, factor)
+                store(fade, factor, heads)
             top = new_top
             sums = positive_sums = full(scratch, 0, wide)
             for edge in range(0, count, step):
-                weight = exp(load(kept + edge * heads, wide) - cycle(top, step))
+                weight = exp(load(kept + edge * span, wide) - cycle(top, step))
                 dropped = drop(c, weight, block + edge)
                 sums += weight
-                store(kept + edge * heads, dropped)
+                store(kept + edge * span, dropped, wide)
                 if tilts:
-                    is_positive = load(positive + edge * heads, wide) > 0
+                    is_positive = load(positive + edge * span, wide) > 0
                     positive_sums += where(is_positive, weight, 0)
-                    store(positive + edge * heads, where(is_positive, dropped, 0))
-            total, positive_total = (total + fold_sum(sums, heads), positive_total + fold_sum(positive_sums, heads))
+                    store(positive + edge * span, where(is_positive, dropped, 0), wide)
+            total, positive_total = (total + fold_sum(sums, span), positive_total + fold_sum(positive_sums, span))
 
             for tile in range(tiles):
                 out = positive_out = full(scratch, 0, lanes)
@@ -104,9 +104,9 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
                         prefetch(c.key + c.entries[2 * (slot + BLOCK)] * heads, heads)
                         prefetch_edge(c, slot + BLOCK, tile)
                     message = message_tile(c, c.entries[2 * slot], slot, tile)
-                    out += spread(kept + edge * heads, tile) * message
+                    out += spread(kept + edge * span, tile) * message
                     if tilts:
-                        positive_out += spread(positive + edge * heads, tile) * message
+                        positive_out += spread(positive + edge * span, tile) * message
                 if block > start:
                     out += load_tile(state, tile) * spread(fade, tile)
                     if tilts:
@@ -114,9 +114,9 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
                 store_tile(state, tile, out)
                 if tilts:
                     store_tile(state + width, tile, positive_out)
-        store(state + 2 * width, top)
-        store(state + (2 * width + heads), total)
-        store(state + (2 * width + 2 * heads), positive_total)
+        store(state + 2 * width, top, heads)
+        store(state + (2 * width + heads), total, heads)
+        store(state + (2 * width + 2 * heads), positive_total, heads)
 
     @inline
     def merge_tail(c: Value, first: int, last: int, state: Value) -> None:
@@ -127,8 +127,8 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
             top = maximum(top, load(c.partial + (chunk * state_size + tops), heads))
         for chunk in range(first, last):
             piece_top = c.partial + (chunk * state_size + tops)
-            store(piece_top, exp(load(piece_top, heads) - top))
-        store(state + tops, exp(own_top - top))
+            store(piece_top, exp(load(piece_top, heads) - top), heads)
+        store(state + tops, exp(own_top - top), heads)
         for cell in range(state_size):
             if (cell < width or (tilts and cell < tops)) or cell >= tops + heads:
                 factor = tops + (cell // channels if cell < tops else cell) % heads
@@ -137,17 +137,17 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
                     piece = c.partial + chunk * state_size
                     total += np.float64(piece[cell]) * piece[factor]
                 state[cell] = total
-        store(state + tops, top)
+        store(state + tops, top, heads)
 
     @inline
     def finish(c: Value, row: int, state: Value) -> None:
         top, total, positive_total = (state + 2 * width, state + (2 * width + heads), state + (2 * width + 2 * heads))
         totals = load(total, heads)
-        inverse = full(totals, 1, heads) / where(totals == 0, full(totals, np.inf, heads), totals)
+        inverse = full(totals, 1, span) / where(totals == 0, full(totals, np.inf, span), totals)
         if given(c.stats):
-            store(c.stats + (row * STATS_FIELDS + TOP) * heads, load(top, heads))
-            store(c.stats + (row * STATS_FIELDS + INVERSE) * heads, inverse)
-        store(total, inverse)
+            store(c.stats + (row * STATS_FIELDS + TOP) * heads, load(top, heads), heads)
+            store(c.stats + (row * STATS_FIELDS + INVERSE) * heads, inverse, heads)
+        store(total, inverse, heads)
         for tile in range(tiles):
             scale = spread(total, tile)
             out = load_tile(state, tile) * scale
@@ -167,7 +167,7 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
         for piece in range(first, last):
             row, start, stop = find_piece(c, piece)
             if row >= 0:
-                state = c.partial + piece * state_size if c.tails else scratch + 3 * BLOCK * heads
+                state = c.partial + piece * state_size if c.tails else scratch + 3 * BLOCK * span
                 walk(c, row, start, stop, state, scratch)
                 if not c.tails:
                     if stop < c.ptr[row + 1]:
@@ -181,7 +181,8 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
 def weigh(spec: Spec, bits: int) -> Any:
     heads, stats_size = spec.heads, STATS_FIELDS * spec.heads
     scoring = Scoring(spec, bits, False)
-    step, of_targets, drop = scoring.step, scoring.of_targets, scoring.drop
+    span, step, wide = scoring.span, scoring.step, scoring.wide
+    of_targets, drop = scoring.of_targets, scoring.drop
     score_rows, score, load_query = scoring.score_rows, scoring.score, scoring.load_query
 
     @inline
@@ -199,10 +200,10 @@ def weigh(spec: Spec, bits: int) -> Any:
                 count = min(BLOCK, stop - block)
                 score_rows(c, row, block, count, weights)
                 for edge in range(0, count, step):
-                    logit = score(c, row, block + edge, count - edge, query, weights + edge * heads)[0]
-                    store(weights + edge * heads, drop(c, recompute_weight(logit, top, inverse), block + edge))
+                    logit = score(c, row, block + edge, count - edge, query, weights + edge * span)[0]
+                    store(weights + edge * span, drop(c, recompute_weight(logit, top, inverse), block + edge), wide)
                 for edge in range(count):
                     position = c.entries[2 * (block + edge) + 1]
-                    store(c.attention + position * heads, load(weights + edge * heads, heads))
+                    store(c.attention + position * heads, load(weights + edge * span, heads), heads)
 
     return kernel

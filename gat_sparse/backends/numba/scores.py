@@ -23,6 +23,7 @@ from gat_sparse.backends.numba.vectors import (
     given,
     lane_numbers,
     load,
+    padded,
     prefetch,
     stretch,
     where,
@@ -66,9 +67,9 @@ class Scoring:
         tiling = self.tiling = Tiling(heads, spec.channels, bits)
         tiles, lanes = tiling.count, tiling.lanes
         read_tile, prefetch_tile, collect = tiling.read, tiling.prefetch, tiling.collect
-        fitting = min(MOST_EDGES, max(1, WIDE_BYTES * 8 // bits // heads))
-        step = self.step = 1 << (fitting.bit_length() - 1)  # edges in a wide vector
-        wide = self.wide = step * heads
+        span = self.span = padded(heads)  # the lanes that an edge has, in wide vectors and in scratch memory
+        step = self.step = min(MOST_EDGES, max(1, WIDE_BYTES * 8 // bits // span))  # edges in a wide vector
+        wide = self.wide = step * span
         step_words = 2 * step
 
         @inline
@@ -140,11 +141,11 @@ class Scoring:
                             terms = read_tile(c.att, tile) * leaky_relu(query + key, c.slope)
                         else:
                             terms = query * key
-                        collect(logits + edge * heads, tile, terms)
+                        collect(logits + edge * span, tile, terms)
 
         @inline
         def live_lanes(count: int) -> Value:
-            return full(lane_numbers(wide), count * heads, wide) > lane_numbers(wide)
+            return full(lane_numbers(wide), count * span, wide) > lane_numbers(wide)
 
         @inline
         def score(c: Value, row: int, slot: int, count: int, query: Value, logits: Value) -> tuple[Value, Value]:
@@ -172,8 +173,8 @@ class Scoring:
             if not given(c.seed):
                 return weight
             position = every(load(c.entries + (2 * slot + 1), step_words), 2)
-            stream = cycle(lane_numbers(heads), step) * HEAD_STRIDE + (c.seed[0] * MIX_FIRST + (c.seed[0] >> 32))
-            draw = _mix(stretch(_mix(position ^ c.seed[0]), heads) + stream) >> (32 - DRAW_BITS)
+            stream = cycle(lane_numbers(span), step) * HEAD_STRIDE + (c.seed[0] * MIX_FIRST + (c.seed[0] >> 32))
+            draw = _mix(stretch(_mix(position ^ c.seed[0]), span) + stream) >> (32 - DRAW_BITS)
             return weight * where(draw >= c.threshold, full(weight, c.kept_scale, wide), 0)
 
         self.ends, self.of_targets, self.of_edges, self.live_lanes = ends, of_targets, of_edges, live_lanes

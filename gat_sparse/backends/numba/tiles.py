@@ -11,19 +11,7 @@ from numba.core import types
 
 from gat_sparse.backends.numba import vectors
 from gat_sparse.backends.numba.jit import inline
-from gat_sparse.backends.numba.vectors import (
-    I32,
-    I64,
-    Value,
-    Vector,
-    fold_sum,
-    load,
-    primitive,
-    store,
-    stretch,
-    sum_lanes,
-    sum_runs,
-)
+from gat_sparse.backends.numba.vectors import I64, Value, Vector, load, padded, primitive, store, stretch, sum_runs
 
 TILE_BYTES = 256
 
@@ -34,52 +22,50 @@ class Tiling:
 
     def __init__(self, heads: int, channels: int, bits: int) -> None:
         limit = TILE_BYTES * 8 // bits
-        width = min(limit, 1 << (channels - 1).bit_length())
+        width = min(limit, padded(channels))
         slices = -(-channels // width)
         tile_heads = max(n for n in range(1, limit // width + 1) if heads % n == 0)
+        lanes = self.lanes = padded(tile_heads) * width
+        self.count, gapless = heads // tile_heads * slices, channels % width == 0
         element = ir.FloatType() if bits == 32 else ir.DoubleType()
-        suffix = f"v{width}f{bits}.p0"
-        self.count, self.lanes = heads // tile_heads * slices, tile_heads * width
-        lanes = self.lanes
 
         def locate(builder: Any, row: Value, tile: Value) -> tuple[Value, Value]:
-            """Where a tile starts, and which lanes of each of its heads are real."""
+            """Where a tile starts, and how many channels each of its heads has from there on."""
             head = builder.mul(builder.udiv(tile, I64(slices)), I64(tile_heads))
             channel = builder.mul(builder.urem(tile, I64(slices)), I64(width))
             start = builder.gep(row, [builder.add(builder.mul(head, I64(channels)), channel)])
-            return start, vectors.lanes_below(builder, builder.sub(I64(channels), channel), width)
+            return start, builder.sub(I64(channels), channel)
+
+        def head_starts(builder: Any, start: Value) -> list[Value]:
+            return [builder.gep(start, [I64(head * channels)]) for head in range(tile_heads)]
 
         def loader(read_only: bool) -> Value:
             @primitive
             def load_tile(_typing: Any, row: Value, tile: Value) -> Value:
                 def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
-                    start, mask = locate(builder, *arguments)
-                    if channels % width == 0:
-                        loaded = vectors.load_lanes(builder, start, element, lanes)
+                    start, left = locate(builder, *arguments)
+                    if gapless:
+                        loaded = vectors.load_lanes(builder, start, ir.VectorType(element, lanes), tile_heads * width)
                         return vectors.unchanging(builder, loaded) if read_only else loaded
-                    zeros, parts = ir.Constant(ir.VectorType(element, width), None), []
-                    for head in range(tile_heads):
-                        operands = [builder.gep(start, [I64(head * channels)]), I32(4), mask, zeros]
-                        parts.append(vectors.call_llvm(builder, f"llvm.masked.load.{suffix}", zeros.type, operands))
+                    kind = ir.VectorType(element, width)
+                    parts = [vectors.load_lanes(builder, head, kind, left) for head in head_starts(builder, start)]
                     return vectors.concatenate(builder, parts)
 
                 return Vector(row.dtype, lanes)(row, types.int64), emit
 
             return load_tile
 
-        load_tile = loader(False)
-        self.read = loader(True)  # for rows that the kernel never writes
+        load_tile, read_tile = loader(False), loader(True)  # the second is for rows that the kernel never writes
 
         @primitive
         def store_tile(_typing: Any, row: Value, tile: Value, vector: Value) -> Value:
             def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-                start, mask = locate(builder, *arguments[:2])
-                if channels % width == 0:
-                    return vectors.store_lanes(builder, start, arguments[2])
-                for head in range(tile_heads):
-                    part = vectors.shuffle(builder, arguments[2], range(head * width, (head + 1) * width))
-                    operands = [part, builder.gep(start, [I64(head * channels)]), I32(4), mask]
-                    vectors.call_llvm(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), operands)
+                start, left = locate(builder, *arguments[:2])
+                if gapless:
+                    return vectors.store_lanes(builder, start, arguments[2], tile_heads * width)
+                for k, head in enumerate(head_starts(builder, start)):
+                    part = vectors.shuffle(builder, arguments[2], range(k * width, (k + 1) * width))
+                    vectors.store_lanes(builder, head, part, left)
 
             return types.void(row, types.int64, vector), emit
 
@@ -103,15 +89,11 @@ class Tiling:
         def collect(per_head: Value, tile: int, vector: Value) -> None:
             """Sums the tile's lanes by head. Tiles must come in order."""
             sums, into = sum_runs(vector, width), per_head + tile // slices * tile_heads
-            store(into, sums + load(into, tile_heads) if tile % slices else sums)
+            store(into, sums + load(into, tile_heads) if tile % slices else sums, tile_heads)
 
         @inline
         def add_tile(row: Value, tile: int, vector: Value) -> None:
             store_tile(row, tile, load_tile(row, tile) + vector)
 
-        @inline
-        def sum_tile(vector: Value) -> Value:
-            return sum_lanes(fold_sum(vector, tile_heads))
-
-        self.load, self.store, self.add, self.prefetch = load_tile, store_tile, add_tile, prefetch_tile
-        self.spread, self.collect, self.sum = spread, collect, sum_tile
+        self.load, self.read, self.store, self.add = load_tile, read_tile, store_tile, add_tile
+        self.prefetch, self.spread, self.collect = prefetch_tile, spread, collect

@@ -2,6 +2,8 @@
 
 Arithmetic and comparisons take two vectors, or a vector and then a scalar. Arguments called `lanes`,
 `times` and `width` must be compile-time constants. Nothing here checks bounds.
+
+Every vector has a power of two of lanes, because LLVM takes any other apart into scalars. Loads pad with zeros.
 """
 
 import functools
@@ -34,6 +36,10 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(manager[vector.dtype].get_value_type(), vector.lanes))
 
 
+def padded(lanes: int) -> int:
+    return 1 << (lanes - 1).bit_length()
+
+
 # Building blocks on LLVM values.
 
 
@@ -50,31 +56,42 @@ def broadcast(builder: Any, scalar: Value, lanes: int) -> Value:
 
 
 def concatenate(builder: Any, vectors: list[Value]) -> Value:
-    lanes = sum(vector.type.count for vector in vectors)
+    vectors = vectors + [ir.Constant(vectors[0].type, None)] * (padded(len(vectors)) - len(vectors))
     while len(vectors) > 1:
-        vectors = vectors + vectors[-1:] * (len(vectors) % 2)
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [shuffle(builder, left, range(2 * left.type.count), right) for left, right in pairs]
-    return shuffle(builder, vectors[0], range(lanes))
+    return vectors[0]
 
 
-def load_lanes(builder: Any, pointer: Value, element: Any, lanes: int) -> Value:
-    return builder.load(builder.bitcast(pointer, ir.VectorType(element, lanes).as_pointer()), align=4)
+def _masked(builder: Any, action: str, kind: Any, count: Value) -> tuple[str, Value]:
+    """The name of a masked load or store, and the mask of the first `count` lanes."""
+    numbers = ir.Constant(ir.VectorType(I32, kind.count), list(range(kind.count)))
+    limit = I32(count) if isinstance(count, int) else builder.trunc(count, I32)
+    mask = builder.icmp_signed("<", numbers, broadcast(builder, limit, kind.count))
+    return f"llvm.masked.{action}.v{kind.count}{kind.element.intrinsic_name}.p0", mask
+
+
+def load_lanes(builder: Any, pointer: Value, kind: Any, count: Value) -> Value:
+    """A vector of `kind` whose first `count` lanes, an int or an LLVM value, come from memory."""
+    if count == kind.count:
+        return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4)
+    name, mask = _masked(builder, "load", kind, count)
+    return call_llvm(builder, name, kind, [pointer, I32(4), mask, ir.Constant(kind, None)])
+
+
+def store_lanes(builder: Any, pointer: Value, vector: Value, count: Value) -> None:
+    if count == vector.type.count:
+        builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
+    else:
+        name, mask = _masked(builder, "store", vector.type, count)
+        call_llvm(builder, name, ir.VoidType(), [vector, pointer, I32(4), mask])
 
 
 def unchanging(builder: Any, loaded: Value) -> Value:
     """Promises that the kernel never writes what was loaded, so that the load can leave a loop."""
-    loaded.set_metadata("invariant.load", builder.module.add_metadata([]))
+    if isinstance(loaded, ir.LoadInstr):  # a masked load cannot say so
+        loaded.set_metadata("invariant.load", builder.module.add_metadata([]))
     return loaded
-
-
-def store_lanes(builder: Any, pointer: Value, vector: Value) -> None:
-    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
-
-
-def lanes_below(builder: Any, count: Value, lanes: int) -> Value:
-    numbers = ir.Constant(ir.VectorType(I32, lanes), list(range(lanes)))
-    return builder.icmp_signed("<", numbers, broadcast(builder, builder.trunc(count, I32), lanes))
 
 
 def call_llvm(builder: Any, name: str, result: Any, arguments: list[Value]) -> Value:
@@ -161,15 +178,20 @@ def given(_typing: Any, pointer: Value) -> Value:
 
 @primitive
 def load(_typing: Any, pointer: Value, lanes: Value) -> Value:
-    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
-        return load_lanes(builder, arguments[0], context.get_value_type(pointer.dtype), lanes.literal_value)
+    vector = Vector(pointer.dtype, padded(lanes.literal_value))
 
-    return Vector(pointer.dtype, lanes.literal_value)(pointer, lanes), emit
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
+        return load_lanes(builder, arguments[0], context.get_value_type(vector), lanes.literal_value)
+
+    return vector(pointer, lanes), emit
 
 
 @primitive
-def store(_typing: Any, pointer: Value, vector: Value) -> Value:
-    return types.void(pointer, vector), lambda _c, builder, _s, arguments: store_lanes(builder, *arguments)
+def store(_typing: Any, pointer: Value, vector: Value, lanes: Value) -> Value:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        store_lanes(builder, arguments[0], arguments[1], lanes.literal_value)
+
+    return types.void(pointer, vector, lanes), emit
 
 
 @primitive
@@ -180,18 +202,19 @@ def prefetch(_typing: Any, pointer: Value, lanes: Value) -> Value:
 
 @primitive
 def gather(_typing: Any, pointer: Value, stride: Value, entries: Value, times: Value, lanes: Value) -> Value:
-    """Joins the `lanes` values at `pointer + entries[2 * k] * stride`, for k below `times`."""
+    """Joins `load(pointer + entries[2 * k] * stride, lanes)`, for k below `times`."""
+    part = Vector(pointer.dtype, padded(lanes.literal_value))
 
     def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
         base, step, first = arguments[:3]
-        element, parts = context.get_value_type(pointer.dtype), []
+        kind, parts = context.get_value_type(part), []
         for k in range(times.literal_value):
             index = builder.sext(builder.load(builder.gep(first, [I64(2 * k)])), I64)
             address = builder.gep(base, [builder.mul(index, step)])
-            parts.append(load_lanes(builder, address, element, lanes.literal_value))
+            parts.append(load_lanes(builder, address, kind, lanes.literal_value))
         return concatenate(builder, parts)
 
-    result = Vector(pointer.dtype, times.literal_value * lanes.literal_value)
+    result = Vector(pointer.dtype, times.literal_value * part.lanes)
     return result(pointer, types.int64, entries, times, lanes), emit
 
 
@@ -288,7 +311,7 @@ def sum_runs(_typing: Any, vector: Value, width: Value) -> Value:
         while (count := len(owners)) > max(runs, register):
             if count // runs > register:  # add a run's registers
                 low, gap = [lane for lane in range(count) if lane // register % 2 == 0], register
-            elif count % (2 * register) == 0 and owners[0] == owners[1]:  # add neighbours, interleaving two registers
+            elif owners[0] == owners[1]:  # add neighbours, interleaving two registers
                 low = sorted(range(0, count, 2), key=lambda lane: (lane // (2 * register), lane % register // quarter))
                 gap = 1
             else:
@@ -304,8 +327,7 @@ def sum_runs(_typing: Any, vector: Value, width: Value) -> Value:
 @primitive
 def sum_lanes(_typing: Any, vector: Value) -> Value:
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
-        lanes = [builder.extract_element(arguments[0], I32(k)) for k in range(vector.lanes)]
-        return functools.reduce(builder.fadd, lanes)
+        return builder.extract_element(_halve(builder, arguments[0], 1, _add), I32(0))
 
     return vector.dtype(vector), emit
 
