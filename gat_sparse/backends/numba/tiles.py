@@ -24,7 +24,8 @@ class Tiling:
         limit = TILE_BYTES * 8 // bits
         width = min(limit, padded(channels))
         slices = -(-channels // width)
-        tile_heads = max(n for n in range(1, limit // width + 1) if heads % n == 0)
+        most_heads = 3 * limit // (2 * width)  # a little over the limit beats many small tiles
+        tile_heads = max(n for n in range(1, most_heads + 1) if heads % n == 0)
         lanes = self.lanes = padded(tile_heads) * width
         self.count, gapless = heads // tile_heads * slices, channels % width == 0
         element = ir.FloatType() if bits == 32 else ir.DoubleType()
