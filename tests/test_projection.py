@@ -22,8 +22,9 @@ def test_products(nodes, features, width):
     assert_close(torch.stack(products.project(x, weights, [])), leaves[0] @ leaves[1].mT)
     gradients = torch.autograd.grad(expected, leaves, grads.double())
     for needs in itertools.product([False, True], repeat=3):
-        for found, gradient, need in zip(products.unproject(x, weights, grads, needs), gradients, needs, strict=True):
-            assert_close(found, gradient if need else None)
+        found = products.unproject(x if needs[1] else None, list(weights) if needs[0] else [], grads, needs[2])
+        for ours, gradient, need in zip(found, gradients, needs, strict=True):
+            assert_close(ours, gradient if need else None)
 
 
 @pytest.mark.parametrize("bipartite", [False, True])

@@ -7,13 +7,25 @@ import torch
 import torch._dynamo.testing
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from gat_sparse import Graph
 from tests.conftest import Target
-from tests.support import FEATURES, NODES, assert_close, assert_matches, leaves, make_pair, outcome, place, small_graph
+from tests.support import (
+    FEATURES,
+    NODES,
+    assert_close,
+    assert_matches,
+    leaves,
+    make_pair,
+    outcome,
+    place,
+    probe,
+    small_graph,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -216,3 +228,49 @@ def test_onnx(layer, either_scatter):
     session, other = onnxruntime.InferenceSession(exported.model_proto.SerializeToString()), inputs(3, 31, 9)
     feed = {port.name: leaf.numpy() for port, leaf in zip(session.get_inputs(), leaves(other), strict=True)}
     assert_close(torch.from_numpy(session.run(None, feed)[0]), theirs(*place(other, theirs)))
+
+
+@pytest.mark.parametrize("through", ["output", "attention"])
+def test_a_gradient_of_zeros_that_has_no_memory(layer, through, fused):
+    def signs(conv):
+        def call(*arguments):
+            out, (_, attention) = conv(*arguments, return_attention_weights=True)
+            return (
+                out.sgn().sum() + attention.square().sum() if through == "output" else out.sum() + attention.sgn().sum()
+            )
+
+        return outcome(conv, *arguments, call=call)
+
+    arguments = inputs()
+    assert_close(*map(signs, make_pair(layer, fused, dtype=torch.float32)))
+
+
+def test_a_gradient_that_is_a_wrapper_subclass(layer, fused):
+    def gradient(conv):
+        x, edge_index, _ = place(arguments, conv)
+        out = conv(x, edge_index)
+        return torch.autograd.grad(out, x, TwoTensor(probe(out), probe(out)))[0].b
+
+    arguments = inputs()
+    assert_close(*map(gradient, make_pair(layer, fused, dtype=torch.float32)))
+
+
+def test_edges_changed_before_the_backward_pass(fused):
+    ours, theirs = make_pair("GATConv", fused, edge_dim=3)
+
+    def call(x, edge_index, edge_attr):
+        edge_index = edge_index.clone()
+        out = ours(x, edge_index, edge_attr)
+        edge_index.data.copy_(edge_index.flip(1))
+        return out
+
+    arguments = inputs(3)
+    assert_close(outcome(ours, *arguments, call=call), outcome(theirs, *arguments))
+
+
+def test_a_frozen_layer_lets_its_input_change_in_place(layer, fused):
+    def residual(conv):
+        return outcome(conv.requires_grad_(False), *arguments, call=lambda x, edges: (h := 2 * x).add_(conv(h, edges)))
+
+    arguments = torch.randn(NODES, 8), small_graph()
+    assert_close(*map(residual, make_pair(layer, fused, 8, dtype=torch.float32)))

@@ -1,7 +1,7 @@
 """What a fused backend is given and what it offers. docs/architecture.md has the algebra."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -102,6 +102,15 @@ class Call(NamedTuple):
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The precision in which values of `dtype` are added up."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def dense(tensor: Any) -> Any:
+    """A tensor, or None, as kernels read it."""
+    if tensor is None:
+        return None
+    if tensor._is_zerotensor():  # it has no memory; the gradient of `sgn` is one
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor if tensor.is_contiguous() and not tensor.is_neg() else tensor.resolve_neg().contiguous()
 
 
 class FusedBackend(Protocol):

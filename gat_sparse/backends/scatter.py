@@ -8,24 +8,14 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch_geometric.utils import scatter
+
+from gat_sparse.modes import is_recording, is_transforming
 
 try:
     import torch_scatter
 except ImportError:
     torch_scatter = None
-
-
-def is_transforming() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def is_recording() -> bool:
-    """Whether operations are being recorded into a program that must run without this package."""
-    # Under torch.compile, torch 2.11 takes `is_exporting()` to be true, so we read the flag behind it.
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
 def _uses_torch_scatter(index: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_geometric.utils import scatter
 
 from gat_sparse import backends
-from gat_sparse.backends.interface import Grouping
+from gat_sparse.backends.interface import Grouping, dense
 from gat_sparse.backends.scatter import widen
 from gat_sparse.graph.edges import Edges
 
@@ -24,20 +24,23 @@ def check_fill_value(fill_value: FillValue) -> None:
         raise ValueError(f"fill_value must be a number, a tensor or one of {REDUCTIONS}, not {fill_value!r}")
 
 
-def looped_ends(edges: Edges) -> Tensor:
-    """Sources and targets at every position."""
-    nodes = torch.arange(min(edges.size), device=edges.source.device)
-    return torch.cat([torch.stack([edges.source, edges.target]), nodes.expand(2, -1)], 1)
-
-
-def live_positions(edges: Edges) -> Tensor:
-    """The positions that are not dropped, in order."""
+def list_edges(edges: Edges, loops: bool, by_target: Grouping | None = None) -> tuple[Tensor, Tensor | None]:
+    """The int64 sources and targets of the live edges, and their positions unless every position is live."""
+    index = torch.stack([edges.source, edges.target])
+    if not loops:
+        return index.long(), None
+    nodes = torch.arange(min(edges.size), device=index.device)
+    index = torch.cat([index, nodes.expand(2, -1)], 1)
+    if not may_drop(by_target):
+        return index, None
     keep = edges.source != edges.target
-    return torch.cat([keep, keep.new_ones(min(edges.size))]).nonzero().squeeze(1)
+    position = torch.cat([keep, keep.new_ones(min(edges.size))]).nonzero().squeeze(1)
+    return index.gather(1, position.expand(2, -1)), position
 
 
-def drops_any(by_target: Grouping) -> bool:
-    return int(by_target.ptr[-1]) < by_target.entries.size(0)
+def may_drop(by_target: Grouping | None) -> bool:
+    """False if a grouping on the CPU shows that no self-loops were given."""
+    return by_target is None or int(by_target.ptr[-1]) < by_target.entries.size(0)
 
 
 def place_inputs(source: Tensor, target: Tensor, nodes: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,7 +71,7 @@ class _SumIncoming(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, attr: Tensor, target: Tensor, by_target: Grouping) -> Tensor:
         ctx.target = target
-        return backends.load("numba").sum_rows(attr.resolve_neg().contiguous(), by_target)
+        return backends.load("numba").sum_rows(dense(attr), by_target)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -79,7 +82,7 @@ def with_loop_features(edges: Edges, attr: Tensor, fill_value: FillValue, by_tar
     """`attr`, of shape [edges, features], at every position. `by_target` is the Numba backend's, if it is at hand."""
     check_fill_value(fill_value)
     loops = min(edges.size)
-    if by_target is None or drops_any(by_target):
+    if may_drop(by_target):
         # A dropped loop's features must not reach a weight's gradient, even as 0 * NaN.
         attr = attr.masked_fill((edges.source == edges.target).unsqueeze(1), 0)
     if isinstance(fill_value, Tensor):
@@ -88,8 +91,9 @@ def with_loop_features(edges: Edges, attr: Tensor, fill_value: FillValue, by_tar
         filled = filled.expand(loops, attr.size(1))
     elif not isinstance(fill_value, str):
         filled = attr.new_full((loops, attr.size(1)), 1 if fill_value is None else fill_value)
-    elif by_target is not None and fill_value in SUMS and attr.size(1):
-        filled = _SumIncoming.apply(widen(attr), edges.target, by_target)
+    elif by_target is not None and edges.topology is not None and fill_value in SUMS and attr.element_size() > 1:
+        # The topology's targets, since the caller may change `edge_index` before the backward pass.
+        filled = _SumIncoming.apply(widen(attr), edges.topology.target, by_target)
         if fill_value == "mean":
             filled = filled / (by_target.ptr.diff() - 1).clamp_(min=1).unsqueeze(1)  # less the new loop
     else:

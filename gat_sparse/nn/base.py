@@ -12,11 +12,12 @@ from torch_geometric.typing import OptTensor
 from gat_sparse.backends.interface import Grouping
 from gat_sparse.backends.scatter import sum_by
 from gat_sparse.graph.edges import Adjacency, Edges, attention_like, is_matrix, read_edges
-from gat_sparse.graph.loops import drops_any, live_positions, looped_ends, with_loop_features
+from gat_sparse.graph.loops import list_edges, with_loop_features
 from gat_sparse.nn.checks import Features, Size, count_targets, edge_features, split_features
 from gat_sparse.nn.linear import Projection, autocasts, has_hooks, project_all
 from gat_sparse.ops import routing
-from gat_sparse.ops.attend import attend, check_dropout, checked, cpu_grouping
+from gat_sparse.ops.attend import attend, check_dropout
+from gat_sparse.ops.lookup import checked, cpu_grouping
 from gat_sparse.ops.problem import Inputs, Settings
 from gat_sparse.ops.routing import Choice
 
@@ -36,7 +37,7 @@ class Projected(NamedTuple):
 
 
 class Messages(NamedTuple):
-    """The scatter path's edges, with self-loops replaced, in the orientation that the caller used."""
+    """The edges of messages and of returned attention: self-loops replaced, in the caller's orientation."""
 
     edge_index: Tensor
     size: tuple[int, int]
@@ -233,10 +234,7 @@ class AttentionConv(MessagePassing):
         return torch.stack(outs), torch.stack(attentions) if route.weighs else None
 
     def _list_messages(self, edges: Edges, attr: Tensor | None, loops: bool, by_target: Grouping | None) -> Messages:
-        index, position = looped_ends(edges) if loops else torch.stack([edges.source, edges.target]).long(), None
-        if loops and (by_target is None or drops_any(by_target)):
-            position = live_positions(edges)
-            index = index.gather(1, position.expand(2, -1))
+        index, position = list_edges(edges, loops, by_target)
         if self.flow == "target_to_source":
             return Messages(index.flip(0), (edges.size[1], edges.size[0]), attr, position, edges)
         return Messages(index, edges.size, attr, position, edges)

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from gat_sparse.graph.edges import Adjacency, read_edges
 from gat_sparse.ops import routing
-from gat_sparse.ops.attend import attend, check_dropout, checked
+from gat_sparse.ops.attend import attend, check_dropout
+from gat_sparse.ops.lookup import checked
 from gat_sparse.ops.problem import Inputs, Settings
 
 

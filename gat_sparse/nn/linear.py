@@ -54,31 +54,33 @@ def project_all(projections: list[Projection], fused: bool) -> list[Any]:
     """`linear(x)` for each pair, or None if either is None. A repeated pair is computed once."""
     results: list[Any] = [None] * len(projections)
     for k, (linear, x) in enumerate(projections):
-        if linear is not None and x is not None and results[k] is None:
-            places = [j for j in range(k, len(projections)) if projections[j][1] is x and results[j] is None]
-            for done, out in _project_some([projections[j][0] for j in places], x, fused):
-                for j in places:
-                    if projections[j][0] is done:
-                        results[j] = out
+        if linear is None or x is None or results[k] is not None:
+            continue
+        places = [j for j in range(k, len(projections)) if projections[j][1] is x and results[j] is None]
+        if fused and is_plain(linear) and projection.available(x):
+            found = _project_alike([projections[j][0] for j in places], x)
+        else:
+            found = [(linear, project(linear, x))]
+        for done, out in found:
+            for j in places:
+                if projections[j][0] is done:
+                    results[j] = out
     return results
 
 
-def _project_some(linears: list[Any], x: Tensor, fused: bool) -> Iterable[tuple[Module, Tensor]]:
-    """Applies the first, and on our own products also the others of its shape."""
+def _project_alike(linears: list[Any], x: Tensor) -> Iterable[tuple[Module, Tensor]]:
+    """Applies the first together with the other plain ones of its shape."""
     first = linears[0]
-    if fused and projection.available(x) and is_plain(first):
-        alike, weights, biases = [first], [first.weight], [] if first.bias is None else [first.bias]
-        for linear in linears[1:]:
-            if linear not in alike and is_plain(linear):
-                weight, bias = linear.weight, linear.bias
-                if weight.shape == weights[0].shape and (bias is not None) == bool(biases):
-                    alike.append(linear)
-                    weights.append(weight)
-                    biases += [] if bias is None else [bias]
-        if projection.suits(x, weights, biases):
-            check_input(weights[0], x, "x")
-            return zip(alike, projection.project(x, weights, biases), strict=True)
-    return [(first, project(first, x))]
+    alike, weights, biases = [first], [first.weight], [] if first.bias is None else [first.bias]
+    check_input(weights[0], x, "x")
+    for linear in linears[1:]:
+        if linear not in alike and is_plain(linear):
+            weight, bias = linear.weight, linear.bias
+            if weight.shape == weights[0].shape and (bias is not None) == bool(biases):
+                alike.append(linear)
+                weights.append(weight)
+                biases += [] if bias is None else [bias]
+    return zip(alike, projection.project(x, weights, biases), strict=True)
 
 
 def project_to_scores(linear: Module, x: Tensor, att: Tensor, name: str, fused: bool) -> Tensor:
@@ -89,9 +91,7 @@ def project_to_scores(linear: Module, x: Tensor, att: Tensor, name: str, fused: 
         return node_scores(linear(x).unflatten(-1, (heads, channels)), att)
     check_input(plain.weight, x, name)
     folded = (plain.weight.unflatten(0, (heads, channels)) * att.view(heads, channels, 1)).sum(1).to(plain.weight.dtype)
-    if fused and projection.available(x) and projection.suits(x, [folded], []):
-        return projection.project(x, [folded], [])[0]
-    return F.linear(x, folded)
+    return projection.project(x, [folded], [])[0] if fused and projection.available(x) else F.linear(x, folded)
 
 
 # Wider edge features are cheaper to project with one matrix product than edge by edge in a kernel.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from gat_sparse.backends.interface import sum_dtype
-from gat_sparse.backends.scatter import is_transforming
 from gat_sparse.graph.edges import Edges
 from gat_sparse.graph.topology import Topology
+from gat_sparse.modes import ORDINARY, is_transforming
 from gat_sparse.ops import passes, reference
 from gat_sparse.ops.problem import Inputs, Settings
 
@@ -18,10 +18,13 @@ EDGE = Inputs._fields.index("edge")
 
 
 def needs_reference(grads: Sequence[Tensor | None]) -> bool:
-    """Whether this backward pass is itself differentiated or batched, which kernels cannot follow."""
+    """Whether this backward pass is itself differentiated, batched or on a subclass, which kernels cannot follow."""
     if torch.is_grad_enabled() or is_transforming():
         return True
-    return any(grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad) for grad in grads)
+    return any(
+        grad is not None and (type(grad) not in ORDINARY or torch._C._functorch.is_legacy_batchedtensor(grad))
+        for grad in grads
+    )
 
 
 def _dropout_factors(like: Tensor, seed: Tensor, topology: Topology, settings: Settings) -> Tensor:

@@ -56,7 +56,7 @@ def _split(arguments: Sequence[Any]) -> tuple[Inputs, Tensor | None, Settings, S
     return Inputs._make(arguments[:INPUTS]), arguments[INPUTS], settings, arguments[_SETTINGS_END:]
 
 
-def _fill(like: Tensor, tensors: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+def fill(like: Tensor, tensors: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
 
 
@@ -70,7 +70,7 @@ def _attend(*arguments: Any) -> tuple[Tensor, ...]:
     topology, ticket = (_find(settings.backend, source, target, (sources, targets)), torch.zeros((), device="cpu"))
     _tickets[ticket.untyped_storage()] = topology
     outputs = passes.forward(inputs, seed, topology, settings, training)
-    return *_fill(inputs.value, outputs), ticket
+    return *fill(inputs.value, outputs), ticket
 
 
 @torch.library.register_fake("gat_sparse::attend")
@@ -84,7 +84,7 @@ def _attend_shapes(*arguments: Any) -> tuple[Tensor, ...]:
         training,
         lambda like, shape, dtype: like.new_empty(shape, dtype=dtype),
     )
-    return *_fill(inputs.value, outputs), torch.zeros((), device="cpu")
+    return *fill(inputs.value, outputs), torch.zeros((), device="cpu")
 
 
 @torch.library.impl("gat_sparse::attend_backward", "CompositeExplicitAutograd")
@@ -94,7 +94,7 @@ def _attend_backward(*arguments: Any) -> tuple[Tensor, ...]:
     )
     topology = _redeem(ticket, settings.backend, source, target, (sources, targets))
     gradients = passes.backward(inputs, seed, _unfill(saved), grads[0], grads[1], topology, settings, edge_needs_grad)
-    return _fill(inputs.value, gradients)
+    return fill(inputs.value, gradients)
 
 
 @torch.library.register_fake("gat_sparse::attend_backward")
@@ -104,7 +104,7 @@ def _attend_backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     like = value, inputs.key, inputs.query, inputs.edge if edge_needs_grad else None
     rows = EDGE_WEIGHT_SUM + (0 if inputs.edge_weight is None else inputs.edge_weight.size(0))
     sums = value.new_empty((rows, value.size(1)), dtype=sum_dtype(value.dtype))
-    return *_fill(value, [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in like]), sums
+    return *fill(value, [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in like]), sums
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

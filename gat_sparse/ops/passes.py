@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gat_sparse import backends
 from gat_sparse.backends import interface
-from gat_sparse.backends.interface import Buffers, Call, Spec, sum_dtype
+from gat_sparse.backends.interface import Buffers, Call, Spec, dense, sum_dtype
 from gat_sparse.graph.topology import Topology
 from gat_sparse.ops.problem import Inputs, Settings
 
@@ -51,13 +51,6 @@ class Gradients(NamedTuple):
 def _spec(inputs: Inputs, settings: Settings) -> Spec:
     edge_dim = 0 if inputs.edge_weight is None else inputs.edge_weight.size(0)
     return Spec(settings.score, settings.edge_kind, settings.heads, inputs.value.size(1) // settings.heads, edge_dim)
-
-
-def dense(tensor: Any) -> Any:
-    """A tensor, or None, as kernels read it."""
-    if tensor is None or (tensor.is_contiguous() and not tensor.is_neg()):
-        return tensor
-    return tensor.resolve_neg().contiguous()
 
 
 def allocate_outputs(
@@ -124,7 +117,7 @@ def backward(
 
     pull = pull_total = None
     if attention is not None and attention_grad is not None:
-        pull = (attention * attention_grad).contiguous()
+        pull = dense(attention * attention_grad)
         pull_total = backend.sum_rows(pull, topology.grouping(settings.backend, False, settings.loops))
         tilt = None  # it covers only the gradient that comes through the result
     d_value, d_key = backend.empty(value, value.shape, value.dtype), like(inputs.key)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gat_sparse.backends import scatter
 from gat_sparse.graph.edges import Edges
-from gat_sparse.graph.loops import live_positions, looped_ends
+from gat_sparse.graph.loops import list_edges
 from gat_sparse.ops.problem import Inputs, Settings
 
 
@@ -17,10 +17,9 @@ def attend(inputs: Inputs, edges: Edges, settings: Settings, kept: Tensor | None
         None if tensor is None else scatter.widen(tensor) for tensor in inputs
     )
     assert value is not None
-    index = looped_ends(edges) if settings.loops else torch.stack([edges.source, edges.target]).long()
-    slots = index.size(1)
-    positions = live_positions(edges) if settings.loops else torch.arange(slots, device=index.device)
-    source, target = index[:, positions]
+    (source, target), positions = list_edges(edges, settings.loops)
+    slots = edges.source.size(0) + (min(edges.size) if settings.loops else 0)
+    positions = torch.arange(slots, device=source.device) if positions is None else positions
 
     def by_head(rows: Tensor) -> Tensor:
         return rows.unflatten(-1, (heads, rows.size(-1) // heads))

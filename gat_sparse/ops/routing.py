@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gat_sparse.backends.scatter import is_recording, is_transforming
+from gat_sparse.modes import is_recording, is_transforming
 
 BACKENDS = ("auto", "numba", "triton", "scatter")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None

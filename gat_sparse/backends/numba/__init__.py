@@ -10,11 +10,10 @@ from torch import Tensor
 from gat_sparse.backends.interface import Buffers, Call, Grouping, Spec
 from gat_sparse.backends.numba import backward, forward, threads
 from gat_sparse.backends.numba.grouping import group, survey
-from gat_sparse.backends.numba.jit import Kernel
+from gat_sparse.backends.numba.jit import Kernel, address
 from gat_sparse.backends.numba.memory import empty
-from gat_sparse.backends.numba.pieces import BLOCK, ROW_COST
+from gat_sparse.backends.numba.pieces import ROW_COST, scratch_sizes
 from gat_sparse.backends.numba.row_sums import sum_rows
-from gat_sparse.backends.numba.vectors import padded
 
 __all__ = ["aggregate", "backpropagate", "empty", "group", "parts", "sum_rows", "summarise", "survey", "weigh"]
 
@@ -48,9 +47,9 @@ def _run(build: Callable[..., Any], call: Call, rows: int, grouping: Grouping | 
         tasks = min(tasks, sums.size(0))
     workers, chunks = min(max(1, tasks // 2), threads.available()), -(-slots // CHUNK)
 
-    state_size = spec.heads * (2 * spec.channels + 3)
-    scratch_size = (3 * BLOCK * padded(spec.heads) + state_size + 63) // 32 * 32  # workers share no cache line
-    arguments = [0 if tensor is None else tensor.data_ptr() for tensor in call.buffers]
+    block_size, state_size = scratch_sizes(spec)
+    scratch_size = (block_size + state_size + 63) // 32 * 32  # workers share no cache line
+    arguments = list(map(address, call.buffers))
     if grouping is None:
         arguments += (0, 0, 0, 0)
     else:

@@ -19,7 +19,7 @@ from gat_sparse.backends.interface import (
     Spec,
 )
 from gat_sparse.backends.numba.jit import inline
-from gat_sparse.backends.numba.pieces import AHEAD, BLOCK, find_piece, tail_chunks, task_pieces
+from gat_sparse.backends.numba.pieces import AHEAD, BLOCK, find_piece, scratch_sizes, tail_chunks, task_pieces
 from gat_sparse.backends.numba.scores import Scoring, leaky_relu, recompute_weight
 from gat_sparse.backends.numba.tiles import Tiling
 from gat_sparse.backends.numba.vectors import Value, fold_sum, full, given, load, prefetch, store, sum_lanes, where
@@ -66,7 +66,7 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
     has_own_rows = dot or (gatv2 and not by_source)
     walks_rows = by_source or not additive
     dot_scale = 1 / math.sqrt(spec.channels)
-    state_size, summary_size = 2 * width + 3 * heads, SUMMARY_FIELDS * heads
+    (block_size, state_size), summary_size = scratch_sizes(spec), SUMMARY_FIELDS * heads
     state_cells = (0 if by_source else width), width + (heads if additive else width if has_own_rows else 0)
     sums_size = (EDGE_WEIGHT_SUM + edge_dim) * width
     scoring = Scoring(spec, bits, by_source)
@@ -205,7 +205,7 @@ def backpropagate(spec: Spec, bits: int, by_source: bool) -> Any:
         for piece in range(first, last):
             row, start, stop = find_piece(c, piece)
             if row >= 0:
-                state = c.partial + piece * state_size if c.tails else scratch + 3 * BLOCK * span
+                state = c.partial + piece * state_size if c.tails else scratch + block_size
                 walk(c, row, start, stop, state, scratch, sums)
                 if not c.tails:
                     if stop < c.ptr[row + 1]:

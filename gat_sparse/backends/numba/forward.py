@@ -10,7 +10,7 @@ import numpy as np
 
 from gat_sparse.backends.interface import INVERSE, STATS_FIELDS, TOP, Spec
 from gat_sparse.backends.numba.jit import inline
-from gat_sparse.backends.numba.pieces import AHEAD, BLOCK, find_piece, tail_chunks, task_pieces
+from gat_sparse.backends.numba.pieces import AHEAD, BLOCK, find_piece, scratch_sizes, tail_chunks, task_pieces
 from gat_sparse.backends.numba.scores import Scoring, recompute_weight
 from gat_sparse.backends.numba.tiles import Tiling
 from gat_sparse.backends.numba.vectors import (
@@ -52,7 +52,7 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
     The positive sums cover the edges on the positive side of the LeakyReLU, and give `tilt`.
     """
     heads, channels, width = spec.heads, spec.channels, spec.heads * spec.channels
-    additive, state_size = spec.score == "additive", 2 * width + 3 * heads
+    additive, (block_size, state_size) = spec.score == "additive", scratch_sizes(spec)
     lowest = float(np.finfo(f"float{bits}").min)  # finite, so a row of -inf logits gets weights of zero
     scoring = Scoring(spec, bits, False)
     span, step, wide, tiling = scoring.span, scoring.step, scoring.wide, scoring.tiling
@@ -167,7 +167,7 @@ def aggregate(spec: Spec, bits: int, tilts: bool) -> Any:
         for piece in range(first, last):
             row, start, stop = find_piece(c, piece)
             if row >= 0:
-                state = c.partial + piece * state_size if c.tails else scratch + 3 * BLOCK * span
+                state = c.partial + piece * state_size if c.tails else scratch + block_size
                 walk(c, row, start, stop, state, scratch)
                 if not c.tails:
                     if stop < c.ptr[row + 1]:

@@ -22,7 +22,7 @@ from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, mod
 from torch import Tensor
 
 from gat_sparse.backends.numba import threads
-from gat_sparse.backends.numba.vectors import I64, Value, unchanging
+from gat_sparse.backends.numba.llvm import I64, Value, unchanging
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)

@@ -1,16 +1,22 @@
-"""Which edges a task walks.
+"""Which edges a task walks, and the memory that it needs for that.
 
 Long rows are cut as on the GPU (see `triton/pieces.py`): a first piece, then a tail cut at multiples
 of `c.chunk`. Tasks and pieces depend on the graph alone, never on the number of threads.
 """
 
+from gat_sparse.backends.interface import Spec
 from gat_sparse.backends.numba.jit import inline
-from gat_sparse.backends.numba.vectors import Value
+from gat_sparse.backends.numba.llvm import Value, padded
 
 BLOCK = 32  # edges whose per-head values are worked out together
 AHEAD = 24  # how many edges ahead feature rows are prefetched
 OVERRUN = 2 * BLOCK  # kernels read this many entries past the last one, so groupings are padded with zeros
 ROW_COST = 8  # the work of starting and finishing a row, in edges
+
+
+def scratch_sizes(spec: Spec) -> tuple[int, int]:
+    """A worker's scratch memory: three per-head values for each edge of a block, then the state of one piece."""
+    return 3 * BLOCK * padded(spec.heads), spec.heads * (2 * spec.channels + 3)
 
 
 @inline

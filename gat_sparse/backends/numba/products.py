@@ -17,14 +17,14 @@ from gat_sparse.backends.numba import threads
 from gat_sparse.backends.numba.jit import Kernel, address, inline
 from gat_sparse.backends.numba.memory import empty
 from gat_sparse.backends.numba.tiles import Tiling
-from gat_sparse.backends.numba.vectors import Value, full, given
+from gat_sparse.backends.numba.vectors import Value, absent, full, given
 
 PANEL = 64  # nodes that are worked on together, so that their rows stay in the cache
 TASK_SIZE = 1 << 20  # multiply-adds
 MOST_TASKS = 32  # in the backward pass, each task has its own share of the parameters' gradients
 
 _REALS = types.CPointer(types.float32)
-# `tensors` lists the weights, then the biases and outputs (forward) or the outputs' gradients (backward).
+# `tensors` lists the weights, outputs and biases (forward), or the outputs' gradients and the weights (backward).
 _FIELDS = {"tensors": types.CPointer(_REALS), "count": types.int64, "nodes": types.int64}
 _FIELDS |= dict.fromkeys(["x", "transposed", "d_x", "d_weights", "d_biases"], _REALS)
 
@@ -85,7 +85,7 @@ def _project(width: int, features: int) -> Any:
         stop = c.nodes * (task + 1) // c.tasks
         for first in range(c.nodes * task // c.tasks, stop, PANEL):
             for k in range(c.count):
-                bias, out = c.tensors[c.count + k], c.tensors[2 * c.count + k] + first * width
+                out, bias = c.tensors[c.count + k] + first * width, c.tensors[2 * c.count + k]
                 weight = c.transposed + k * features * stride
                 multiply(out, c.x + first * features, weight, bias, min(PANEL, stop - first), features, False)
 
@@ -107,16 +107,16 @@ def _unproject(width: int, features: int) -> Any:
 
     @inline
     def kernel(c: Value, task: int, _worker: int) -> None:
-        start, stop, no_bias = c.nodes * task // c.tasks, c.nodes * (task + 1) // c.tasks, c.transposed
+        start, stop = c.nodes * task // c.tasks, c.nodes * (task + 1) // c.tasks
         for first in range(start, max(stop, start + 1), PANEL):  # no nodes give zeros
             rows = min(PANEL, stop - first)
             for k in range(c.count):
-                grad, share = c.tensors[c.count + k] + first * width, (task * c.count + k) * width
+                grad, share = c.tensors[k] + first * width, (task * c.count + k) * width
                 if given(c.d_x):
-                    by_weight(c.d_x + first * features, grad, c.tensors[k], no_bias, rows, width, k > 0)
+                    by_weight(c.d_x + first * features, grad, c.tensors[c.count + k], absent(grad), rows, width, k > 0)
                 if given(c.d_weights):
                     x = c.x + first * features
-                    by_x(c.d_weights + share * features, grad, x, no_bias, width, rows, first > start)
+                    by_x(c.d_weights + share * features, grad, x, absent(grad), width, rows, first > start)
                 if given(c.d_biases):
                     add_up(c.d_biases + share, grad, rows, first > start)
 
@@ -138,7 +138,7 @@ def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> l
     nodes, count, (width, features) = x.size(0), len(weights), weights[0].shape
     outs = [empty(x, (nodes, width), x.dtype) for _ in weights]
     transposed, no_biases = x.new_empty(count * features * _padded(width)), [None] * (count - len(biases))
-    tensors = array("q", map(address, (*weights, *biases, *no_biases, *outs)))
+    tensors = array("q", map(address, (*weights, *outs, *biases, *no_biases)))
     arguments = tensors.buffer_info()[0], count, nodes, x.data_ptr(), transposed.data_ptr(), 0, 0, 0
     tasks = count_tasks(nodes, nodes * count * width * features)
     workers = min(tasks, threads.available())
@@ -147,16 +147,16 @@ def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> l
     return outs
 
 
-def unproject(x: Tensor, weights: Sequence[Tensor], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Any]:
-    """Those that are needed of the gradients of `x`, of the stacked weights and of the stacked biases."""
-    nodes, count, (width, features) = x.size(0), len(weights), weights[0].shape
+def unproject(x: Tensor | None, weights: Sequence[Tensor], grads: Sequence[Tensor], biased: bool) -> list[Any]:
+    """The gradients of `x` if `weights` are given, of the stacked weights if `x` is, and of the stacked biases."""
+    grad, count = grads[0], len(grads)
+    (nodes, width), features = grad.shape, weights[0].size(1) if weights else 1 if x is None else x.size(1)
     tasks = count_tasks(nodes, nodes * count * width * features)
-    each = () if tasks == 1 else (tasks,)
-    shapes = (nodes, features), (*each, count, width, features), (*each, count, width)
-    d_x, *shares = found = [
-        empty(x, shape, x.dtype) if need else None for shape, need in zip(shapes, needs, strict=True)
-    ]
-    tensors = array("q", map(address, (*weights, *grads)))
-    arguments = tensors.buffer_info()[0], count, nodes, x.data_ptr(), 0, *map(address, found)
+    stacked = (count, width) if tasks == 1 else (tasks, count, width)
+    d_x = empty(grad, (nodes, features), grad.dtype) if weights else None
+    d_weights = None if x is None else empty(grad, (*stacked, features), grad.dtype)
+    d_biases = empty(grad, stacked, grad.dtype) if biased else None
+    tensors = array("q", map(address, (*grads, *weights)))
+    arguments = tensors.buffer_info()[0], count, nodes, *map(address, (x, None, d_x, d_weights, d_biases))
     _kernel(_unproject, width, features).run(tasks, threads.available(), arguments)
-    return [d_x, *(share if share is None or tasks == 1 else share.sum(0) for share in shares)]
+    return [d_x, *(shares if shares is None or tasks == 1 else shares.sum(0) for shares in (d_weights, d_biases))]

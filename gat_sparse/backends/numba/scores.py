@@ -1,7 +1,7 @@
 """The part that differs between layers: an edge's logit and its derivative. Also its dropout factor.
 
 Feature rows are handled a tile at a time. Per-head values are handled in wide vectors that hold all
-the heads of a few edges, so that one head fills the CPU's lanes as well as sixteen do.
+the heads of a few edges, so that layers with few heads fill the CPU's lanes too.
 """
 
 import functools
@@ -11,6 +11,7 @@ import numpy as np
 
 from gat_sparse.backends.interface import DRAW_BITS, HEAD_STRIDE, MIX_FIRST, MIX_SECOND, Spec
 from gat_sparse.backends.numba.jit import inline
+from gat_sparse.backends.numba.llvm import padded
 from gat_sparse.backends.numba.pieces import AHEAD
 from gat_sparse.backends.numba.tiles import Tiling
 from gat_sparse.backends.numba.vectors import (
@@ -23,7 +24,6 @@ from gat_sparse.backends.numba.vectors import (
     given,
     lane_numbers,
     load,
-    padded,
     prefetch,
     stretch,
     where,

@@ -77,10 +77,9 @@ def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> l
     return [out.add_(bias) for out, bias in zip(outs, biases, strict=True)] if biases else outs
 
 
-def unproject(x: Tensor, weights: Sequence[Tensor], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Any]:
+def unproject(x: Tensor, _weights: Sequence[Tensor], grads: Sequence[Tensor], biased: bool) -> list[Any]:
     """A sparse `x` gets no gradient."""
-    width, features = weights[0].shape
+    width = grads[0].size(1)
     tasks = count_tasks(len(x), x._nnz() * width)
-    shares = (_run(x, grad, grad.new_zeros((tasks, features, width)), tasks, True) for grad in grads)
-    d_weights = [share.sum(0).t() for share in shares] if needs[1] else None
-    return [None, d_weights, [grad.sum(0) for grad in grads] if needs[2] else None]
+    shares = (_run(x, grad, grad.new_zeros((tasks, x.size(1), width)), tasks, True) for grad in grads)
+    return [None, [share.sum(0).t() for share in shares], [grad.sum(0) for grad in grads if biased]]

@@ -1,6 +1,6 @@
 """Cuts a feature row of any shape into equal tiles that fit in registers.
 
-A tile is a few whole heads, each padded with zeros to a power of two, or one slice of a wide head.
+A tile is a few whole heads, or one slice of a wide head. Zeros pad its heads and their number to powers of two.
 """
 
 import functools
@@ -9,9 +9,10 @@ from typing import Any
 from llvmlite import ir
 from numba.core import types
 
-from gat_sparse.backends.numba import vectors
+from gat_sparse.backends.numba import llvm
 from gat_sparse.backends.numba.jit import inline
-from gat_sparse.backends.numba.vectors import I64, Value, Vector, load, padded, primitive, store, stretch, sum_runs
+from gat_sparse.backends.numba.llvm import I64, Value, padded
+from gat_sparse.backends.numba.vectors import Vector, load, primitive, store, stretch, sum_runs
 
 TILE_BYTES = 256
 
@@ -46,11 +47,11 @@ class Tiling:
                 def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
                     start, left = locate(builder, *arguments)
                     if gapless:
-                        loaded = vectors.load_lanes(builder, start, ir.VectorType(element, lanes), tile_heads * width)
-                        return vectors.unchanging(builder, loaded) if read_only else loaded
+                        loaded = llvm.load_lanes(builder, start, ir.VectorType(element, lanes), tile_heads * width)
+                        return llvm.unchanging(builder, loaded) if read_only else loaded
                     kind = ir.VectorType(element, width)
-                    parts = [vectors.load_lanes(builder, head, kind, left) for head in head_starts(builder, start)]
-                    return vectors.concatenate(builder, parts)
+                    parts = [llvm.load_lanes(builder, head, kind, left) for head in head_starts(builder, start)]
+                    return llvm.concatenate(builder, parts)
 
                 return Vector(row.dtype, lanes)(row, types.int64), emit
 
@@ -63,21 +64,21 @@ class Tiling:
             def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
                 start, left = locate(builder, *arguments[:2])
                 if gapless:
-                    return vectors.store_lanes(builder, start, arguments[2], tile_heads * width)
+                    return llvm.store_lanes(builder, start, arguments[2], tile_heads * width)
                 for k, head in enumerate(head_starts(builder, start)):
-                    part = vectors.shuffle(builder, arguments[2], range(k * width, (k + 1) * width))
-                    vectors.store_lanes(builder, head, part, left)
+                    part = llvm.shuffle(builder, arguments[2], range(k * width, (k + 1) * width))
+                    llvm.store_lanes(builder, head, part, left)
 
             return types.void(row, types.int64, vector), emit
 
         @primitive
         def prefetch_tile(_typing: Any, row: Value, tile: Value) -> Value:
             size = tile_heads * min(width, channels) * bits // 8
-            straddles = size % vectors.CACHE_LINE and vectors.CACHE_LINE % size
+            straddles = size % llvm.CACHE_LINE and llvm.CACHE_LINE % size
 
             def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
                 start = locate(builder, *arguments)[0]
-                vectors.prefetch_bytes(builder, start, size + vectors.CACHE_LINE * bool(straddles))
+                llvm.prefetch_bytes(builder, start, size + llvm.CACHE_LINE * bool(straddles))
 
             return types.void(row, types.int64), emit
 
