@@ -82,15 +82,20 @@ FULL = [
     Case("star", threads=1),
     Case("arxiv-like", threads=1),
     *(Case(graph, "GAT") for graph in ("Cora", "molecules-32")),
-]
-
-# Added after tuning had finished, to show what an untuned case gets.
-UNTUNED = [
     Case("CiteSeer", "GATConv", 100, 3, 20),
     Case("social-like", "GATConv", 48, 5, 12, dropout=0.1),
     Case("CiteSeer", "GATv2Conv", 32, 2, 48, edge_dim=2),
     Case("social-like", "TransformerConv", 96, 3, 32, inference=True),
     Case("molecules-100", "TransformerConv", 40, 4, 10, edge_dim=11),
+]
+
+# Added after tuning had finished, to show what an untuned case gets.
+UNTUNED = [
+    Case("CiteSeer", "GATv2Conv", 50, 7, 9),
+    Case("social-like", "GATConv", 32, 12, 16, averaged=True),
+    Case("social-like", "GATv2Conv", 80, 10, 6, inference=True),
+    Case("minesweeper", "TransformerConv", 24, 2, 40, dropout=0.2),
+    Case("molecules-64", "GATConv", 128, 4, 32, edge_dim=6),
 ]
 
 LARGE_GRAPHS = ("reddit-like", "products-like")

@@ -235,9 +235,8 @@ def test_a_gradient_of_zeros_that_has_no_memory(layer, through, fused):
     def signs(conv):
         def call(*arguments):
             out, (_, attention) = conv(*arguments, return_attention_weights=True)
-            return (
-                out.sgn().sum() + attention.square().sum() if through == "output" else out.sum() + attention.sgn().sum()
-            )
+            signed, other = (out, attention) if through == "output" else (attention, out)
+            return signed.sgn().sum() + other.square().sum()
 
         return outcome(conv, *arguments, call=call)
 
