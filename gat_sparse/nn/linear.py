@@ -76,7 +76,7 @@ def _project_alike(linears: list[Any], x: Tensor) -> Iterable[tuple[Module, Tens
     for linear in linears[1:]:
         if linear not in alike and is_plain(linear):
             weight, bias = linear.weight, linear.bias
-            if weight.shape == weights[0].shape and (bias is not None) == bool(biases):
+            if weight.shape == weights[0].shape and (bias is None) == (len(biases) == 0):
                 alike.append(linear)
                 weights.append(weight)
                 biases += [] if bias is None else [bias]
