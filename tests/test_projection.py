@@ -1,4 +1,4 @@
-"""The CPU's own matrix products, which serve projections of many nodes."""
+"""The CPU's own matrix products, which serve the layers' projections."""
 
 import itertools
 

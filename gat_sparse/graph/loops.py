@@ -92,7 +92,8 @@ def with_loop_features(edges: Edges, attr: Tensor, fill_value: FillValue, by_tar
     elif not isinstance(fill_value, str):
         filled = attr.new_full((loops, attr.size(1)), 1 if fill_value is None else fill_value)
     elif by_target is not None and edges.topology is not None and fill_value in SUMS and attr.element_size() > 1:
-        # The topology's targets, since the caller may change `edge_index` before the backward pass.
+        # The kernel has no 8-bit floats. It gets the topology's targets, since the caller may change
+        # `edge_index` before the backward pass.
         filled = _SumIncoming.apply(widen(attr), edges.topology.target, by_target)
         if fill_value == "mean":
             filled = filled / (by_target.ptr.diff() - 1).clamp_(min=1).unsqueeze(1)  # less the new loop

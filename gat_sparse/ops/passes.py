@@ -137,5 +137,5 @@ def backward(
         backend.backpropagate(call, topology.grouping(settings.backend, False, settings.loops), False)
     backend.backpropagate(call, by_source, True)
     unread = inputs.att is None and inputs.edge_weight is None and inputs.bias is None
-    total = sums[0] if parts == 1 or unread else sums.sum(0)
+    total = sums[0] if parts == 1 or unread else sums.sum(0)  # a sum is a noticeable part of a small step
     return Gradients(d_value, d_key, d_query if derived_query is None else None, d_edge, total)

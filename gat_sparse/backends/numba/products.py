@@ -57,13 +57,13 @@ def _multiplier(width: int, left_strides: tuple[int, int], right_stride: int) ->
     return multiply
 
 
-def _padded(width: int) -> int:
+def _transposed_stride(width: int) -> int:
     """An odd number of cache lines, so that the rows of a transposed weight spread over the cache's sets."""
     return (width + 15) // 16 * 16 | 16
 
 
 def _transpose(width: int, features: int) -> Any:
-    stride = _padded(width)
+    stride = _transposed_stride(width)
 
     @inline
     def kernel(c: Value, k: int, _worker: int) -> None:
@@ -77,7 +77,7 @@ def _transpose(width: int, features: int) -> Any:
 
 
 def _project(width: int, features: int) -> Any:
-    stride = _padded(width)
+    stride = _transposed_stride(width)
     multiply = _multiplier(width, (features, 1), stride)
 
     @inline
@@ -137,7 +137,7 @@ def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> l
     """`F.linear(x, weight, bias)` for each weight. `biases` has one for each, or none."""
     nodes, count, (width, features) = x.size(0), len(weights), weights[0].shape
     outs = [empty(x, (nodes, width), x.dtype) for _ in weights]
-    transposed, no_biases = x.new_empty(count * features * _padded(width)), [None] * (count - len(biases))
+    transposed, no_biases = x.new_empty(count * features * _transposed_stride(width)), [None] * (count - len(biases))
     tensors = array("q", map(address, (*weights, *outs, *biases, *no_biases)))
     arguments = tensors.buffer_info()[0], count, nodes, x.data_ptr(), transposed.data_ptr(), 0, 0, 0
     tasks = count_tasks(nodes, nodes * count * width * features)

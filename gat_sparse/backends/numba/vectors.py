@@ -278,10 +278,10 @@ def sum_lanes(_typing: Any, vector: Value) -> Value:
 
 @primitive
 def exp(_typing: Any, vector: Value) -> Value:
-    """exp of values up to 0, to two ulp. What would be subnormal becomes 0; NaN stays NaN."""
+    """exp of values up to 0, to within 2 eps. What would be subnormal becomes 0; NaN stays NaN."""
     bits = vector.dtype.bitwidth
     mantissa, degree, floor = (23, 7, -86.0) if bits == 32 else (52, 13, -707.0)
-    ln2_parts = [math.log(2)] if bits == 32 else [0.693145751953125, 1.4286068203094173e-06]
+    ln2_high, ln2_low = 0.693145751953125, 1.4286068203094173e-06
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
         x, floats, integers = arguments[0], arguments[0].type, ir.VectorType(ir.IntType(bits), vector.lanes)
@@ -296,7 +296,7 @@ def exp(_typing: Any, vector: Value) -> Value:
         magic = constant(1.5 * 2**mantissa + 2 ** (bits - mantissa - 2) - 1)
         shifted = multiply_add(x, constant(1 / math.log(2)), magic)
         power = builder.fsub(shifted, magic)
-        rest = functools.reduce(lambda left, part: multiply_add(power, constant(-part), left), ln2_parts, x)
+        rest = multiply_add(power, constant(-ln2_low), multiply_add(power, constant(-ln2_high), x))
         # The even and the odd terms make two short chains, which the processor works on at once.
         square, terms = builder.fmul(rest, rest), [constant(1 / math.factorial(k)) for k in range(degree, -1, -1)]
         odd, even = (functools.reduce(lambda a, b: multiply_add(a, square, b), terms[k::2]) for k in (0, 1))
