@@ -1,9 +1,9 @@
 """Fused, drop-in graph attention layers for PyTorch Geometric."""
 
+from gat_sparse.functional import graph_attention
 from gat_sparse.graph.graph import Graph
 from gat_sparse.nn.attention import attention_per_edge, record_attention
 from gat_sparse.nn.convert import convert
-from gat_sparse.nn.functional import graph_attention
 from gat_sparse.nn.gat_conv import GATConv
 from gat_sparse.nn.gatv2_conv import GATv2Conv
 from gat_sparse.nn.models import GAT

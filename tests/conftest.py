@@ -1,4 +1,3 @@
-import math
 import os
 import shutil
 from pathlib import Path
@@ -13,6 +12,7 @@ if not HAS_GPU:
 
 from gat_sparse import backends  # noqa: E402
 from gat_sparse.backends import scatter  # noqa: E402
+from gat_sparse.backends.numba import memory  # noqa: E402
 from gat_sparse.ops import routing  # noqa: E402
 
 
@@ -38,6 +38,14 @@ TARGETS = FUSED + [Target("scatter", device) for device in DEVICES]
 def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(2)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Target("triton", "cpu") in [
+            v for v in getattr(getattr(item, "callspec", None), "params", {}).values() if isinstance(v, Target)
+        ]:
+            item.add_marker(pytest.mark.full)
 
 
 @pytest.fixture(params=TARGETS, ids="-".join)
@@ -71,31 +79,19 @@ def either_scatter(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def seeded_and_poisoned(monkeypatch):
-    """Every buffer that a kernel should fill starts as NaN, so that unwritten output shows."""
+    """All new memory starts as NaN, or as the largest integer, so that what a kernel fails to write shows."""
     torch.manual_seed(0)
-
-    def poisoned(like, shape, dtype):
-        return like.new_full(shape, math.nan if dtype.is_floating_point else -1, dtype=dtype)
-
-    for fused in FUSED:
-        monkeypatch.setattr(backends.load(fused.backend), "empty", poisoned)
-    if FUSED[-1].interpreted:  # fewer, larger programs: the interpreter pays for each operation
-        retune(monkeypatch, warps=16, unroll=2, chunk=16)
+    monkeypatch.setattr(memory, "KEPT_BYTES", 0)
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public form imports the compiler
+    yield
+    torch._C._set_deterministic_algorithms(False)
 
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    """Splits the hubs of the small test graphs."""
-    monkeypatch.setattr(backends.load("numba"), "CHUNK", 70)
-    monkeypatch.setattr(backends.load("numba"), "TASK_SIZE", 4096)
-    if routing._HAS_TRITON:
-        retune(monkeypatch, chunk=8)
-
-
-def retune(monkeypatch, **changes):
-    from gat_sparse.backends.triton import plan
-
-    monkeypatch.setattr(plan, "TUNING", plan.TUNING._replace(**changes))
+    """Splits the hubs of the small test graphs, and their rows between tasks."""
+    monkeypatch.setattr(backends.load("numba").pieces, "CHUNK", 70)
+    monkeypatch.setattr(backends.load("numba").pieces, "TASK_SIZE", 4096)
 
 
 @pytest.fixture(scope="session")

@@ -3,21 +3,16 @@ import functools
 import pytest
 import torch
 
-from gat_sparse import GATConv
-from gat_sparse.graph import cache
-from gat_sparse.ops import autograd
-from gat_sparse.ops.problem import Settings
+from gat_sparse import GATConv, backends
 from tests.conftest import FUSED
 from tests.oracle import dense_layer
 from tests.support import FEATURES, NODES, assert_close, awkward_graph, make_pair, outcome, place, small_graph
 
 
 def factors(target, edge_index, seed, heads=2, dropout=0.4, loops=False):
-    """The dropout factor at each position."""
-    source, destination = edge_index.to(target.device)
-    topology = cache.look_up(target.backend, source, destination, (NODES, NODES))
-    settings = Settings(target.backend, "additive", "none", heads, 0.2, dropout, loops, "none", torch.float32)
-    return autograd._dropout_factors(torch.empty(0), seed.to(target.device), topology, settings).cpu()
+    """The dropout factor for each edge id."""
+    ones = torch.ones(edge_index.size(1) + loops * NODES, heads, device=target.device)
+    return backends.load(target.backend).dropout(ones, seed.to(target.device), dropout).cpu()
 
 
 @pytest.mark.usefixtures("short_chunks")
@@ -30,7 +25,8 @@ def test_matches_the_dense_formula_under_the_same_mask(layer, edge_dim, attentio
     torch.manual_seed(5)
     kept = factors(fused, edge_index, torch.randint(2**63 - 1, (1,), device=fused.device), dropout=0.5, loops=loops)
     if loops:
-        kept = kept[torch.cat([edge_index[0] != edge_index[1], torch.ones(NODES, dtype=torch.bool)])]
+        live = torch.cat([edge_index[0] != edge_index[1], torch.ones(NODES, dtype=torch.bool)])
+        kept = kept[: live.sum()] if attention else kept[live]  # returned edges are numbered anew
     oracle = functools.partial(dense_layer, theirs, kept=kept)
     expected = outcome(theirs, *arguments, call=lambda *given: oracle(*given)[: 2 if attention else 1])
     torch.manual_seed(5)

@@ -24,13 +24,12 @@ def topology_of(edge_index, backend="numba"):
 def test_grouping_is_a_stable_sort(edges, loops, fused):
     edges = min(edges, 30_000) if fused.interpreted else edges
     key, other = torch.randint(1500, (edges,)), torch.randint(30, (edges,))
-    grouping = backends.load(fused.backend).group(key.int().to(fused.device), other.int().to(fused.device), 1502, loops)
+    csr = backends.load(fused.backend).group(torch.stack([other, key]).int().to(fused.device), 1, 1502, loops)
     rows = torch.cat([key.masked_fill((key == other) & (loops > 0), 1502), torch.arange(loops)])
     rows, order = rows.sort(stable=True)
-    assert torch.equal(grouping.ptr.cpu(), torch.searchsorted(rows, torch.arange(1503)))
-    assert torch.equal(
-        grouping.entries.cpu().long(), torch.stack([torch.cat([other, torch.arange(loops)])[order], order], 1)
-    )
+    ptr, entries = (part.cpu().long() for part in csr[:2])
+    assert torch.equal(ptr[:1503], torch.searchsorted(rows, torch.arange(1503)))
+    assert torch.equal(entries[: len(order)], torch.stack([torch.cat([other, torch.arange(loops)])[order], order], 1))
 
 
 def test_layers_and_epochs_share_a_grouping(fused, monkeypatch):
@@ -108,7 +107,7 @@ def test_ten_thousand_batches_leave_memory_flat(batches):
         edge_index = pool[:, k : k + 50] if batches == "slices" else pool[:, k : k + 50].clone()
         kept += [edge_index] if batches == "kept" else []
         conv(x, edge_index)
-    assert alive() - before <= {"fresh": 1, "kept": cache.MOST_ENTRIES, "slices": cache.MOST_PER_STORAGE}[batches]
+    assert alive() - before <= {"fresh": 1, "kept": cache.MOST_STORAGES, "slices": cache.MOST_PER_STORAGE}[batches]
 
 
 @pytest.mark.parametrize(("heads", "channels", "edge_dim"), [(8, 8, None), (4, 256, None), (8, 8, 3)])

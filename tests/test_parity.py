@@ -16,6 +16,7 @@ from tests.support import (
     make_pair,
     outcome,
     place,
+    probe,
     small_graph,
 )
 
@@ -137,12 +138,19 @@ def test_gradient_through_attention_alone(layer, target):
         return outcome(conv, *arguments, call=lambda *given: conv(*given, return_attention_weights=True)[1][1])
 
     arguments = inputs()
-    found, expected = map(attention_of, make_pair(layer, target))
-    for name, gradient in expected.items():
-        if gradient is None and found[name] is not None:  # the fused backward reaches every input
-            assert not found[name].any()
-        else:
-            assert_close(found[name], gradient)
+    assert_close(*map(attention_of, make_pair(layer, target)))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16], ids=str)
+@pytest.mark.parametrize("edge_dim", [None, 3])
+def test_the_output_depends_on_the_returned_attention(layer, edge_dim, dtype, target):
+    def by_attention(conv):
+        out, (_, attention) = conv(*place(arguments, conv), return_attention_weights=True)
+        return torch.autograd.grad((out * probe(out)).sum() + attention.square().sum(), attention)[0]
+
+    arguments = inputs(edge_dim)
+    found, expected = map(by_attention, make_pair(layer, target, dtype=dtype, edge_dim=edge_dim))
+    assert_close(found, expected, dtype and 8 * torch.finfo(dtype).eps)
 
 
 def test_scatter_path_with_and_without_torch_scatter(layer, device, either_scatter):

@@ -1,149 +1,125 @@
-"""What a fused backend is given and what it offers. docs/architecture.md has the algebra."""
+"""The one operation that backends compute, and what a fused backend offers. docs/architecture.md has the algebra.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+Its operands are passed by name, and any may be absent. With width = heads * channels, and a score's width
+being `heads` if it is `per_head` and `width` otherwise:
+
+    value          [sources, width]         the rows that are summed
+    key            [sources, score width]   by default `value . att_source` by head, or else `value`
+    query          [targets, score width]   by default `value . att_target` by head, or else `value`
+    att, att_source, att_target             [1, heads, channels]
+    edge           [slots, score width]     added to the key; with `edge_in_message`, to the value too
+    edge_features  [edges, features]        these give `edge` as `features @ edge_weight.T`, which is never
+    loop_features  [loops, features]        stored; `Spec.fill` stands in for `loop_features`
+    edge_weight    [score width, features]
+    edge_logits    [slots, heads]           added to the logits; a row that it masks with -inf gives zero
+    bias           [output width]
+    seed           [1], int64               present when dropout applies
+
+Edge id k is the input's k-th edge. With `Spec.loops`, the given self-loops are skipped, and node i of the first
+min(sources, targets) gets a new one with id edges + i; `slots` counts all the ids.
+
+The Numba backend also takes `x_source` and `x_target` (by default `x_source`), with `value_weight`,
+`key_weight`, `query_weight` or `root_weight` and their `_bias`. A role is then `F.linear` of its end's `x`,
+and `root` is added to the output.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-# Fields of `Buffers.stats` and `Buffers.summary`: a target's largest logit, one over its softmax
-# denominator, grad . out, and its additive score.
-TOP, INVERSE, DELTA, TARGET_SCORE = range(4)
-STATS_FIELDS, SUMMARY_FIELDS = 2, 4
+from gat_sparse.scores import Score
 
-# Rows of `Buffers.sums`. The edge projection's gradient takes one row per edge feature.
-BIAS_SUM, ATT_SUM, ATT_TARGET_SUM, EDGE_WEIGHT_SUM = range(4)
+if TYPE_CHECKING:
+    from gat_sparse.graph.topology import Topology
 
-# Dropout keeps an edge's head when the top `DRAW_BITS` of this hash reach `Call.threshold`:
-#     mix(mix(position ^ seed) + seed * MIX_FIRST + (seed >> 32) + head * HEAD_STRIDE)
+ROLES = {"value": "x_source", "key": "x_source", "query": "x_target", "root": "x_target"}
+
+# Dropout keeps an edge's head when the top `DRAW_BITS` of this hash reach `dropout * 2**DRAW_BITS`, rounded:
+#     mix(mix(edge_id ^ seed) + seed * MIX_FIRST + (seed >> 32) + head * HEAD_STRIDE)
 # `mix` is xorshift 16, multiply, xorshift 15, multiply, xorshift 15, on 32 bits.
 MIX_FIRST, MIX_SECOND, HEAD_STRIDE, DRAW_BITS = 0x21F0AAAD, 0x735A2D97, 0x61C88647, 24
 
 
-Empty = Callable[[Tensor, tuple[int, ...], torch.dtype], Tensor]
-
-
-class Grouping(NamedTuple):
-    """Edges sorted by one end. Row r owns `entries[ptr[r]:ptr[r + 1]]`, in input order.
-
-    An entry is (node at the other end, position in the input), as int32. The new self-loop of node i
-    has position edges + i. The self-loops that they replace come after the last row.
-    """
-
-    ptr: Tensor
-    entries: Tensor
-
-    @property
-    def rows(self) -> int:
-        return self.ptr.size(0) - 1
-
-
 class Spec(NamedTuple):
-    """What a kernel is compiled for.
+    """For each edge and head: `weight = dropout(softmax(score + edge_logits))`, each step being optional.
 
-    score: "additive" (GAT), "gatv2" or "dot" (Transformer).
-    edge: what `Buffers.edge` holds. "none"; [edges, heads] added before ("score") or after ("logit") the
-        additive score's LeakyReLU; [edges, heads * channels] ("rows"); or [edges, edge_dim] that
-        `edge_weight` turns into such rows ("features").
+    output: "concat" or "mean" of the heads of `sum(weight * message)` by target; or "edges" for the
+        weights themselves, of shape [edges, heads], which does not go with `loops`.
+    constant: the score's. No kernel is compiled for its value, or for that of `dropout`.
+    fill: "add" or "mean" of a node's incoming features gives those of its new loop.
+    dtype: of the output; by default that of the nodes' operands and the parameters.
     """
 
-    score: str
-    edge: str
+    backend: str
+    score: type[Score] | None
     heads: int
     channels: int
-    edge_dim: int
+    constant: float = 0.0
+    dropout: float = 0.0
+    loops: bool = False
+    fill: str | None = None
+    output: str = "concat"
+    edge_in_message: bool = False
+    dtype: torch.dtype | None = None
+    softmax: bool = True
 
 
-class Buffers(NamedTuple):
-    """Contiguous tensors of one pass. Rows are [nodes, heads * channels]; per-edge tensors include loops."""
+class Operand(NamedTuple):
+    """What a plan knows of a tensor. `width` is its last dimension."""
 
-    value: Tensor
-    key: Tensor | None = None  # additive: [sources, heads]; dot: rows
-    query: Tensor | None = None  # additive: [targets, heads]; otherwise rows
-    att: Tensor | None = None  # gatv2: the score's weights; additive: derives `key` from `value`
-    att_target: Tensor | None = None  # additive: derives `query` from `value`
-    edge: Tensor | None = None
-    edge_weight: Tensor | None = None  # [edge_dim, heads * channels]
-    bias: Tensor | None = None
-    seed: Tensor | None = None  # one int64; present when dropout applies
-
-    result: Tensor | None = None  # the output, bias included
-    attention: Tensor | None = None  # [edges, heads]
-    out: Tensor | None = None  # the output before the bias, in full precision
-    tilt: Tensor | None = None  # rows: the derivative of `out` by the additive target score
-    stats: Tensor | None = None  # [targets, STATS_FIELDS, heads]
-
-    grad: Tensor | None = None  # the gradient of `result`
-    pull: Tensor | None = None  # `attention` times its gradient
-    pull_total: Tensor | None = None  # `pull` summed by target
-    summary: Tensor | None = None  # [targets, SUMMARY_FIELDS, heads]
-    d_value: Tensor | None = None
-    d_key: Tensor | None = None
-    d_query: Tensor | None = None
-    d_edge: Tensor | None = None
-    sums: Tensor | None = None  # [parts, rows, heads * channels], zeroed: shares of parameter gradients
+    dtype: torch.dtype
+    width: int
+    needs_grad: bool
 
 
-class Call(NamedTuple):
-    spec: Spec
-    buffers: Buffers
-    slope: float
-    dropout: float
+class Kernels(Protocol):
+    """The passes for one `Spec`, with its `dtype` set, and one set of operands.
 
-    @property
-    def threshold(self) -> int:
-        return round(self.dropout * 2**DRAW_BITS)
+    They trust their input: tensors are contiguous, checked, and in the order of the operands.
+    """
 
-    @property
-    def kept_scale(self) -> float:
-        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+    def allocate(self, like: Tensor, sources: int, targets: int, edges: int) -> list[Tensor]:
+        """The output, then what the backward pass reads if any operand needs a gradient. Works on fake tensors."""
+
+    def forward(self, tensors: Mapping[str, Tensor], topology: "Topology") -> list[Tensor]:
+        """What `allocate` gives, with every element written."""
+
+    def backward(
+        self, tensors: Mapping[str, Tensor], saved: Sequence[Tensor], grad: Tensor, topology: "Topology"
+    ) -> dict[str, Tensor]:
+        """The gradient of each operand that needs one, in its shape and dtype."""
 
 
-def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+class FusedBackend(Protocol):
+    def plan(self, spec: Spec, operands: Mapping[str, Operand]) -> Kernels:
+        """Compiles nothing yet."""
+
+    def copy_edges(self, source: Tensor, target: Tensor, size: tuple[int, int], earlier: Tensor | None) -> Any:
+        """The edges as int32 [2, edges]: `earlier` itself if they equal it, and None if an index is not in `size`.
+
+        This is the only function that may see unchecked indices. It waits for the device once.
+        """
+
+    def group(self, index: Tensor, end: int, rows: int, loops: int) -> tuple[Tensor, ...]:
+        """The backend's CSR of such a copy, stably sorted by `index[end]`. New `loops` replace the given ones."""
+
+    def dropout(self, values: Tensor, seed: Tensor, rate: float) -> Tensor:
+        """Contiguous [rows, columns] times the dropout factors of as many edges and heads."""
+
+
+def sum_dtype(dtype: torch.dtype | None) -> torch.dtype:
     """The precision in which values of `dtype` are added up."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def dense(tensor: Any) -> Any:
-    """A tensor, or None, as kernels read it."""
-    if tensor is None:
-        return None
-    if tensor._is_zerotensor():  # it has no memory; the gradient of `sgn` is one
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor if tensor.is_contiguous() and not tensor.is_neg() else tensor.resolve_neg().contiguous()
+def dropout_constants(rate: float) -> tuple[int, float]:
+    """The threshold of the hash, and the factor of what is kept."""
+    return round(rate * 2**DRAW_BITS), 1 / (1 - rate) if rate < 1 else 0.0
 
 
-class FusedBackend(Protocol):
-    """Kernels trust their input: only `survey` may see an index that has not been checked."""
-
-    def survey(
-        self, source: Tensor, target: Tensor, size: tuple[int, int], copy: Tensor, compare: bool
-    ) -> tuple[bool, bool]:
-        """Whether every index is within `size`, and whether the edges equal `copy` (int32, [2, edges]).
-
-        Without `compare`, the edges are written to `copy` instead.
-        """
-
-    def group(self, key: Tensor, other: Tensor, rows: int, loops: int) -> Grouping:
-        """Sorts edges by `key`. With `loops` > 0, that many new self-loops replace the given ones."""
-
-    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """An uninitialised tensor on the device of `like`."""
-
-    def sum_rows(self, values: Tensor, grouping: Grouping) -> Tensor:
-        """Adds up contiguous [positions, width] by row, in a fixed order, and in fp64 since a row may be long."""
-
-    def parts(self, spec: Spec, value: Tensor, grad: Tensor, by_source: Grouping) -> int:
-        """How many shares `Buffers.sums` needs."""
-
-    def aggregate(self, call: Call, by_target: Grouping) -> None:
-        """Writes `result`, those of `stats`, `out` and `tilt` that are given, and a derived `key` or `query`."""
-
-    def weigh(self, call: Call, by_target: Grouping) -> None:
-        """Writes `attention`."""
-
-    def summarise(self, call: Call, targets: int) -> None:
-        """Writes `summary`, the bias's share of `sums`, and `d_query` if `tilt` is given."""
-
-    def backpropagate(self, call: Call, grouping: Grouping, by_source: bool) -> None:
-        """By target, writes `d_query`. By source, and after that, writes every other gradient."""
+def output_shape(spec: Spec, targets: int, edges: int) -> tuple[int, int]:
+    if spec.output == "edges":
+        return edges, spec.heads
+    return targets, spec.channels * (spec.heads if spec.output == "concat" else 1)

@@ -1,21 +1,24 @@
-"""Attention in plain torch operations on per-edge tensors: the specification of the fused kernels.
-
-The layers' `MessagePassing` steps call these functions, and so do second derivatives of the fused path.
-"""
+"""The steps of attention in plain torch operations on per-edge tensors: the specification of the fused kernels."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.utils import scatter
 
-from gat_sparse.modes import is_recording, is_transforming
+from gat_sparse.private import is_recording, is_transforming
+from gat_sparse.scores import Score
 
 try:
     import torch_scatter
 except ImportError:
     torch_scatter = None
+
+
+class _Ops:
+    where, leaky_relu = staticmethod(torch.where), staticmethod(F.leaky_relu)
 
 
 def _uses_torch_scatter(index: Tensor) -> bool:
@@ -29,36 +32,47 @@ def widen(values: Tensor) -> Tensor:
     return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
 
 
+def autocasts(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def check_linear(x: Tensor, weight: Tensor, name: str) -> None:
+    """Names what would make `F.linear(x, weight)` fail."""
+    if x.device != weight.device:
+        raise ValueError(f"{name} is on {x.device}, but the layer is on {weight.device}")
+    if not x.is_floating_point():
+        raise TypeError(f"{name} must be floating-point, not {x.dtype}")
+    if x.dtype != weight.dtype and (not autocasts(x) or torch.float64 in (x.dtype, weight.dtype)):
+        raise TypeError(f"{name} is {x.dtype}, but the layer is {weight.dtype}")
+    if not torch.jit.is_tracing() and x.size(-1) != weight.size(-1):
+        raise ValueError(f"{name} has {x.size(-1)} features, but the layer expects {weight.size(-1)}")
+
+
 def sum_by(values: Tensor, index: Tensor, size: int) -> Tensor:
     if _uses_torch_scatter(index):
         return torch_scatter.scatter_sum(values, index, 0, dim_size=size)
     return scatter(values, index, 0, size, "sum")
 
 
-def softmax_by(logits: Tensor, index: Tensor, size: int) -> Tensor:
-    """The softmax over each target's edges. A target whose every logit is -inf gets zeros."""
+def softmax_by(logits: Tensor, index: Tensor, size: int | None, masked: bool = False) -> Tensor:
+    """The softmax over each target's edges. If all its logits are -inf, that is NaN, or zero if they are `masked`."""
     logits = widen(logits)
+    if size is None:
+        size = int(index.max()) + 1 if index.numel() else 0
     if _uses_torch_scatter(index):
-        top = torch_scatter.scatter_max(logits.detach(), index, 0, dim_size=size)[0]
+        row_max = torch_scatter.scatter_max(logits.detach(), index, 0, dim_size=size)[0]
     else:
-        top = scatter(logits.detach(), index, 0, size, "max")
-    weights = (logits - top.masked_fill(top == -math.inf, 0).index_select(0, index)).exp()
+        row_max = scatter(logits.detach(), index, 0, size, "max")
+    weights = (logits - row_max.masked_fill(row_max == -math.inf, 0).index_select(0, index)).exp()
     total = sum_by(weights, index, size)
-    return weights / total.masked_fill(total == 0, 1).index_select(0, index)
+    return weights / (total.masked_fill(total == 0, 1) if masked else total).index_select(0, index)
 
 
 def node_scores(rows: Tensor, att: Tensor) -> Tensor:
     return (widen(rows) * att).sum(-1)
 
 
-def additive_logits(key: Tensor, query: Tensor | None, edge: Tensor | None, slope: float) -> Tensor:
-    inner = key if edge is None else key + edge
-    return F.leaky_relu(inner if query is None else inner + query, slope)
-
-
-def gatv2_logits(key: Tensor, query: Tensor, edge: Tensor | None, att: Tensor, slope: float) -> Tensor:
-    return node_scores(additive_logits(key, query, edge, slope), att)
-
-
-def dot_logits(key: Tensor, query: Tensor, edge: Tensor | None) -> Tensor:
-    return (query * (key if edge is None else key + edge)).sum(-1) / math.sqrt(query.size(-1))
+def logits_of(score: type[Score], key: Tensor, query: Any, att: Tensor | None, constant: float) -> Tensor:
+    """`key` and `query` are [edges, heads], or [edges, heads, channels]."""
+    terms = score.term(key, query, att, constant, _Ops)
+    return score.logit(terms if score.per_head else terms.sum(-1), constant)

@@ -6,38 +6,30 @@ through NumPy or `.data` leave no trace on a tensor.
 
 import threading
 import weakref
-from collections import OrderedDict
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from gat_sparse import backends
-from gat_sparse.graph import streams
-from gat_sparse.graph.topology import Topology, check_counts, check_indices, snapshot
+from gat_sparse.graph.topology import Topology, check_counts, check_indices
 
-MOST_ENTRIES = 256
+MOST_STORAGES = 256
 MOST_PER_STORAGE = 8  # slices of one long-lived tensor can be endless
 
-
-class _Entry(NamedTuple):
-    topology: Topology
-    copy: Tensor
-    storage: weakref.ref[Any]  # its callback removes the entry
-
-
-_entries: OrderedDict[tuple[Any, ...], _Entry] = OrderedDict()
+# By the id of a storage, least recently used first. The reference's callback removes the entry.
+_entries: dict[int, tuple[weakref.ref[Any], dict[tuple[Any, ...], Topology]]] = {}
 _lock = threading.RLock()  # re-entrant: a collection can run a callback at any point
 _immutable: weakref.WeakValueDictionary[tuple[Any, ...], Topology] = weakref.WeakValueDictionary()
 
 
 def _address(source: Tensor, target: Tensor, size: tuple[int, int]) -> tuple[Any, ...]:
-    return source.device, source.data_ptr(), target.data_ptr(), source.size(0), source.stride(), size
+    layout = source.dtype, source.size(0), source.stride(), target.stride()
+    return source.device, source.data_ptr(), target.data_ptr(), layout, size
 
 
 def register(topology: Topology) -> None:
     """Lets compiled code, which can pass only tensors, find a `Graph`'s topology."""
-    _immutable[_address(topology.source, topology.target, topology.size)] = topology
+    _immutable[_address(*topology.ends(), topology.size)] = topology
 
 
 def find_registered(source: Tensor, target: Tensor, size: tuple[int, int]) -> Topology | None:
@@ -46,43 +38,30 @@ def find_registered(source: Tensor, target: Tensor, size: tuple[int, int]) -> To
 
 def look_up(backend: str, source: Tensor, target: Tensor, size: tuple[int, int]) -> Topology:
     """Checks the edges, with one wait for the device, and returns their topology."""
-    edges = source.size(0)
+    edges, storage = source.size(0), source.untyped_storage()
     check_counts(edges, size)
-    if streams.is_capturing(source):
-        raise RuntimeError(
-            "a CUDA graph cannot check on each replay that edge_index is unchanged: "
-            "pass gat_sparse.Graph(edge_index, size), made before the capture"
-        )
-    storage = source.untyped_storage()
-    key = id(storage), source.storage_offset(), edges, size
-    entry = _entries.get(key)
-    if entry is not None:
-        entry.topology.claim()
-    fused = backends.load(backend)
-    copy = fused.empty(source, (2, edges), torch.int32) if entry is None else entry.copy
-    in_range, unchanged = fused.survey(source, target, size, copy, entry is not None)
-    if not in_range:
+    owner, key = id(storage), (source.storage_offset(), edges, size)
+    with _lock:
+        entry = _entries[owner] = _entries.pop(owner, None) or (weakref.ref(storage, lambda _: _forget(owner)), {})
+        if len(_entries) > MOST_STORAGES:
+            _forget(next(iter(_entries)))
+    slices = entry[1]
+    topology = slices.get(key)
+    if topology is not None:
+        topology.record_stream()
+
+    index = backends.load(backend).copy_edges(source, target, size, None if topology is None else topology.index)
+    if index is None:
         check_indices(source, target, size)
         raise RuntimeError("edge_index was changed while it was being checked")
-    if entry is None or not unchanged:
-        copy = copy if entry is None else snapshot(source, target)
-        first, second = copy.unbind()
-        entry = _Entry(Topology(first, second, size), copy, weakref.ref(storage, lambda _: _forget(key)))
-    _remember(key, entry)
-    return entry.topology
+    if topology is None or index is not topology.index:
+        with _lock:
+            topology = slices[key] = Topology(index, size)
+            if len(slices) > MOST_PER_STORAGE:
+                del slices[next(iter(slices))]
+    return topology
 
 
-def _forget(key: tuple[Any, ...]) -> None:
+def _forget(owner: int) -> None:
     with _lock:
-        _entries.pop(key, None)
-
-
-def _remember(key: tuple[Any, ...], entry: _Entry) -> None:
-    with _lock:
-        is_new = _entries.pop(key, None) is None
-        _entries[key] = entry
-        if is_new:
-            keys = list(_entries)
-            siblings = [other for other in keys if other[0] == key[0]]
-            for stale in keys[:-MOST_ENTRIES] + siblings[:-MOST_PER_STORAGE]:
-                _entries.pop(stale, None)
+        _entries.pop(owner, None)

@@ -1,34 +1,38 @@
-"""One form for every kind of adjacency, and the way back for returned attention."""
+"""One form for every kind of adjacency, and the check of its indices."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.typing import SparseTensor
 
-from gat_sparse.graph.graph import Graph, check_edge_index
-from gat_sparse.graph.topology import Topology
+from gat_sparse.graph import cache, streams
+from gat_sparse.graph.graph import Graph, read_edge_index
+from gat_sparse.graph.topology import Topology, check_indices, is_too_large
+from gat_sparse.private import expand_ptr, has_values, is_observed, is_recording, stored_indices
 
 Adjacency: TypeAlias = Tensor | Graph | SparseTensor
 
 
-class Edges(NamedTuple):
-    """Messages flow from `source` to `target`. `topology` is set once the indices have been checked."""
+class Edges:
+    """Messages flow from `source` to `target`. `topology` is set once a fused backend has checked the indices."""
 
-    source: Tensor
-    target: Tensor
-    size: tuple[int, int]
-    attr: Tensor | None
-    topology: Topology | None = None
+    def __init__(self, source: Tensor, target: Tensor, size: tuple[int, int], topology: Topology | None = None):
+        self.source, self.target, self.size, self.topology = source, target, size, topology
+
+    def edge_index(self) -> Tensor:
+        """A new int64 [2, edges]."""
+        return torch.stack([self.source, self.target]).long()
 
 
 def is_matrix(adjacency: Adjacency) -> bool:
     return isinstance(adjacency, SparseTensor) or (isinstance(adjacency, Tensor) and adjacency.layout != torch.strided)
 
 
-def _read_matrix(matrix: Any) -> Edges:
-    """A matrix is transposed, as in PyG: its rows are targets."""
+def read_matrix(matrix: Any, as_stored: bool = False) -> tuple[Edges, Tensor | None]:
+    """The edges and values of a matrix whose rows are targets. `as_stored` keeps a COO matrix's order."""
+    values: Tensor | None
     if isinstance(matrix, SparseTensor):
         target, source, values = matrix.coo()
     elif matrix.layout not in (torch.sparse_coo, torch.sparse_csr) or matrix.dim() - matrix.dense_dim() != 2:
@@ -36,76 +40,92 @@ def _read_matrix(matrix: Any) -> Edges:
             f"a sparse adjacency must be a COO or CSR matrix, not {matrix.layout} of shape "
             f"{list(matrix.shape)}: pass adj_t.to_sparse_csr()"
         )
+    elif matrix.layout == torch.sparse_coo and as_stored:
+        (target, source), values = stored_indices(matrix), None
     elif matrix.layout == torch.sparse_coo:
         matrix = matrix.coalesce()
         (target, source), values = matrix.indices(), matrix.values()
     else:
-        source, values = matrix.col_indices(), matrix.values()
-        ptr = matrix.crow_indices()
+        ptr, source, values = matrix.crow_indices(), matrix.col_indices(), matrix.values()
         if ptr.size(0) != matrix.size(0) + 1 or not (
             (ptr.diff() >= 0).all() & (ptr[0] == 0) & (ptr[-1] == len(source))
         ):
-            raise ValueError("the adjacency's crow_indices must rise from 0 to its number of entries, one step a row")
-        target = torch._convert_indices_from_csr_to_coo(ptr, source, out_int32=source.dtype == torch.int32)[0]
-    if values is not None and values.dim() == 1:  # only vectors are features
-        values = None
-    return Edges(source, target, (matrix.size(1), matrix.size(0)), values)
+            raise ValueError("a CSR matrix's crow_indices must rise from 0 to its number of entries, one step a row")
+        target = expand_ptr(ptr, source).to(source.dtype)
+    return Edges(source, target, (matrix.size(1), matrix.size(0))), values
 
 
 def read_edges(
-    adjacency: Adjacency, attr: Tensor | None, sources: int, targets: int | None, reverse: bool = False
-) -> Edges:
-    """Checks all but the indices. Without `targets`, the adjacency gives their number, or else `sources` does."""
-    if isinstance(adjacency, Graph):
-        topology = adjacency._reversed if reverse else adjacency._forward
-        edges = Edges(topology.source, topology.target, topology.size, attr, topology)
-    elif is_matrix(adjacency):
-        if reverse:
-            raise ValueError('flow="target_to_source" does not apply to a sparse adjacency: pass adj_t.t()')
-        if attr is not None:
-            raise ValueError("edge_attr has no defined order beside a sparse adjacency: store it as the values")
-        edges = _read_matrix(adjacency)
-    elif isinstance(adjacency, Tensor):
-        if isinstance(adjacency, EdgeIndex):  # its sort order is a claim that we do not rely on
-            if targets is None:
-                targets = adjacency.sparse_size()[0 if reverse else 1]
-            adjacency = adjacency.as_tensor()
-        check_edge_index(adjacency)
-        first, second = adjacency.unbind()
-        source, target = (second, first) if reverse else (first, second)
-        edges = Edges(source, target, (sources, sources if targets is None else targets), attr)
-    else:
-        raise TypeError(f"edge_index must be a tensor, a Graph or a SparseTensor, not {type(adjacency).__name__}")
+    adjacency: Adjacency, sources: int | None, targets: int | None, reverse: bool = False, as_stored: bool = False
+) -> tuple[Edges, Tensor | None]:
+    """The edges, checked but for their indices, and a matrix's values.
 
-    if edges.size[0] != sources or (targets is not None and edges.size[1] != targets):
+    Without `targets`, the adjacency gives their number, or else `sources` does.
+    """
+    values = None
+    if isinstance(adjacency, Tensor) and adjacency.layout == torch.strided:
+        if targets is None and isinstance(adjacency, EdgeIndex):
+            targets = adjacency.sparse_size()[0 if reverse else 1]
+        if sources is None:
+            raise ValueError("the number of nodes is needed with a plain edge_index")
+        first, second = read_edge_index(adjacency).unbind()
+        size = sources, sources if targets is None else targets
+        return Edges(second, first, size) if reverse else Edges(first, second, size), None
+
+    if isinstance(adjacency, Graph):
+        (first, second), topology = adjacency._ends, adjacency._reversed if reverse else adjacency._forward
+        edges = Edges(*((second, first) if reverse else (first, second)), topology.size, topology)
+    elif not is_matrix(adjacency):
+        raise TypeError(f"edge_index must be a tensor, a Graph or a SparseTensor, not {type(adjacency).__name__}")
+    elif reverse:
+        raise ValueError('flow="target_to_source" does not apply to a sparse adjacency: pass adj_t.t()')
+    else:
+        edges, values = read_matrix(adjacency, as_stored)
+    if (sources is not None and edges.size[0] != sources) or (targets is not None and edges.size[1] != targets):
         raise ValueError(
             f"the adjacency has {edges.size[0]} source and {edges.size[1]} target nodes, "
             f"but the features have {sources} and {edges.size[1] if targets is None else targets}"
         )
+    return edges, values
+
+
+def edges_obstacle(edges: Edges) -> str | None:
+    """Why no kernel can walk these edges, if none can."""
+    if edges.topology is not None or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    if streams.is_capturing(edges.source):
+        return "a CUDA graph cannot check edge_index on each replay, but a gat_sparse.Graph needs no check"
+    return "the graph is too large for 32-bit indices" if is_too_large(edges.source.size(0), edges.size) else None
+
+
+def check_edges(edges: Edges, backend: str, device: torch.device) -> Edges:
+    """Raises `IndexError` for an index out of range. Call it before any operation that uses the indices.
+
+    Traced code has no values to check. There the fused operator checks them, and torch's own do too.
+    """
+    source, target = edges.source, edges.target
+    if source.device != device:
+        raise ValueError(f"edge_index is on {source.device}, but the features are on {device}")
+    if is_observed():
+        return edges
+    if edges.topology is not None:
+        edges.topology.record_stream()
+    elif backend != "scatter" and type(source) is Tensor:
+        edges.topology = cache.look_up(backend, source, target, edges.size)
+    elif has_values(source) and not (is_recording() or streams.is_capturing(source)):
+        check_indices(source, target, edges.size)
     return edges
 
 
-def attention_like(adjacency: Adjacency, index: Tensor, attention: Tensor, as_values: bool) -> Any:
-    """Returned attention, in the form that PyG gives for this kind of adjacency.
-
-    `index` holds the edges that `attention` belongs to. With `as_values`, a torch matrix is rebuilt around it.
-    """
-    if isinstance(adjacency, EdgeIndex):
-        return EdgeIndex(index, sparse_size=adjacency.sparse_size()), attention
-    if not is_matrix(adjacency):
-        return index, attention
-    matrix: Any = adjacency
-    if isinstance(matrix, Tensor) and not as_values:
-        return matrix, attention
-
-    size = matrix.size(0), matrix.size(1)
-    order = (index[1].long() * size[1] + index[0]).argsort(stable=True)
-    (source, target), attention = index[:, order], attention[order]
-    if isinstance(matrix, SparseTensor):
+def with_attention(adjacency: Adjacency, edges: Edges, attention: Tensor) -> Any:
+    """A matrix like `adjacency` on `edges`, which are sorted by target and source, whose values are the attention."""
+    (source, target), size = edges.edge_index(), edges.size[::-1]
+    if isinstance(adjacency, SparseTensor):
         return SparseTensor(row=target, col=source, value=attention, sparse_sizes=size, is_sorted=True)
     shape = (*size, attention.size(1))
-    if matrix.layout == torch.sparse_coo:
-        entries = torch.stack([target, source])
-        return torch.sparse_coo_tensor(entries, attention, shape, check_invariants=False).coalesce(), attention
-    ptr = torch._convert_indices_from_coo_to_csr(target, size[0], out_int32=source.dtype == torch.int32)
-    return torch.sparse_csr_tensor(ptr, source, attention, shape, check_invariants=False), attention
+    if isinstance(adjacency, Tensor) and adjacency.layout == torch.sparse_coo:
+        return torch.sparse_coo_tensor(
+            torch.stack([target, source]), attention, shape, check_invariants=False
+        ).coalesce()
+    ptr = torch.searchsorted(target, torch.arange(size[0] + 1, device=target.device))
+    return torch.sparse_csr_tensor(ptr, source, attention, shape, check_invariants=False)

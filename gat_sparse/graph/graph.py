@@ -11,16 +11,22 @@ from gat_sparse.graph import cache
 from gat_sparse.graph.topology import Topology, check_counts, check_indices, snapshot
 
 
-def check_edge_index(edge_index: Tensor) -> None:
+def read_edge_index(edge_index: Tensor) -> Tensor:
+    """A plain int64 or int32 tensor of shape [2, edges]."""
+    if type(edge_index) is not Tensor and isinstance(edge_index, EdgeIndex):
+        edge_index = edge_index.as_tensor()  # its sort order is a claim that we do not rely on
     if edge_index.dtype not in (torch.int64, torch.int32):
-        raise TypeError(
-            f"edge_index must be int64 or int32, not {edge_index.dtype}: "
-            "pass edge_index.long(), or adj.nonzero().t() for a dense adjacency matrix"
-        )
+        if edge_index.dtype not in (torch.int16, torch.int8, torch.uint8):
+            raise TypeError(
+                f"edge_index must hold integers, not {edge_index.dtype}: "
+                "pass edge_index.long(), or adj.nonzero().t() for a dense adjacency matrix"
+            )
+        edge_index = edge_index.long()
     if edge_index.dim() != 2 or edge_index.size(0) != 2:
         transposed = edge_index.dim() == 2 and edge_index.size(1) == 2
         fix = "edge_index.t()" if transposed else "torch.stack([sources, targets])"
         raise ValueError(f"edge_index must have shape [2, edges], not {list(edge_index.shape)}: pass {fix}")
+    return edge_index
 
 
 class Graph:
@@ -30,32 +36,30 @@ class Graph:
     device. A `Graph` cannot change, so it needs neither, and it can be captured in a CUDA graph.
 
     Args:
-        edge_index: int64 or int32, of shape `[2, edges]`.
+        edge_index: integers, of shape `[2, edges]`.
         size: the number of nodes, or a pair with the numbers that the two rows index.
     """
 
     def __init__(self, edge_index: Tensor, size: int | tuple[int, int]) -> None:
         if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided:
             raise TypeError("Graph takes a dense edge_index of shape [2, edges]")
-        check_edge_index(edge_index)
+        first, second = read_edge_index(edge_index)
         counts = tuple(map(operator.index, size if isinstance(size, tuple | list) else (size, size)))
         if len(counts) != 2 or min(counts) < 0:
             raise ValueError(f"size must be a number of nodes or a pair of them, not {size}")
-        first, second = edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
         check_counts(first.size(0), counts)
         with torch.inference_mode(False):
-            index = snapshot(first, second)
+            self._index = snapshot(first, second)
             check_indices(first, second, counts)  # waits for the copy too, so any stream may use it
-            first, second = index.unbind()
-        self._forward = Topology(first, second, counts)
-        self._reversed = Topology(second, first, counts[::-1])
+            self._ends = self._index.unbind()
+        self._forward, self._reversed = Topology(self._index, counts), Topology(self._index, counts[::-1], True)
         cache.register(self._forward)
         cache.register(self._reversed)
 
     @property
     def edge_index(self) -> Tensor:
         """A new int64 tensor with the edges."""
-        return torch.stack([self._forward.source, self._forward.target]).long()
+        return self._index.long()
 
     @property
     def size(self) -> tuple[int, int]:
@@ -63,15 +67,16 @@ class Graph:
 
     @property
     def num_edges(self) -> int:
-        return self._forward.source.size(0)
+        return self._index.size(1)
 
     @property
     def device(self) -> torch.device:
-        return self._forward.source.device
+        return self._index.device
 
     def to(self, device: torch.device | str | int) -> "Graph":
-        source = self._forward.source
-        return self if source[:0].to(device).device == source.device else Graph(self.edge_index.to(device), self.size)
+        return (
+            self if self._index[:0].to(device).device == self.device else Graph(self.edge_index.to(device), self.size)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph, (self.edge_index, self.size)

@@ -1,46 +1,74 @@
 """Self-loops: the given ones are dropped, and each of the first min(sources, targets) nodes gets one.
 
-Per-edge tensors are kept by position: the input's edges, dropped ones included, then the new loops.
+Kernels do that as they walk. This module does it for the paths that need every edge listed, as PyG lists them.
 """
 
+import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.utils import scatter
 
-from gat_sparse import backends
-from gat_sparse.backends.interface import Grouping, dense
 from gat_sparse.backends.scatter import widen
 from gat_sparse.graph.edges import Edges
+from gat_sparse.graph.topology import Topology, check_counts, snapshot
+from gat_sparse.private import is_observed, is_recording, is_transforming
 
 FillValue = float | Tensor | str | None
-SUMS = ("add", "sum", "mean")
+SUMS = {"add": "add", "sum": "add", "mean": "mean"}
 REDUCTIONS = (*SUMS, "min", "amin", "max", "amax", "mul", "any")
 
 
 def check_fill_value(fill_value: FillValue) -> None:
-    if not (fill_value is None or isinstance(fill_value, int | float | Tensor) or fill_value in REDUCTIONS):
+    if not (fill_value is None or isinstance(fill_value, numbers.Real | Tensor) or fill_value in REDUCTIONS):
         raise ValueError(f"fill_value must be a number, a tensor or one of {REDUCTIONS}, not {fill_value!r}")
 
 
-def list_edges(edges: Edges, loops: bool, by_target: Grouping | None = None) -> tuple[Tensor, Tensor | None]:
-    """The int64 sources and targets of the live edges, and their positions unless every position is live."""
-    index = torch.stack([edges.source, edges.target])
-    if not loops:
-        return index.long(), None
-    nodes = torch.arange(min(edges.size), device=index.device)
-    index = torch.cat([index, nodes.expand(2, -1)], 1)
-    if not may_drop(by_target):
-        return index, None
-    keep = edges.source != edges.target
-    position = torch.cat([keep, keep.new_ones(min(edges.size))]).nonzero().squeeze(1)
-    return index.gather(1, position.expand(2, -1)), position
+def _derive(edges: Edges, key: Any, make: Callable[[], tuple[Edges, Any]]) -> tuple[Edges, Any]:
+    """Edges made from checked ones need no check, and are kept with them."""
+    if is_observed() or edges.topology is None or is_transforming() or is_recording():
+        return make()
+
+    def make_topology() -> tuple[Topology, Any]:
+        made, extra = make()
+        check_counts(made.source.size(0), made.size)
+        return Topology(snapshot(made.source, made.target), made.size), extra
+
+    topology, extra = edges.topology.derive(key, make_topology)
+    return Edges(*topology.ends(), topology.size, topology), extra
 
 
-def may_drop(by_target: Grouping | None) -> bool:
-    """False if a grouping on the CPU shows that no self-loops were given."""
-    return by_target is None or int(by_target.ptr[-1]) < by_target.entries.size(0)
+def list_edges(edges: Edges, loops: bool, sort: bool = False) -> tuple[Edges, Tensor | None]:
+    """The live edges, and their ids unless those count from 0. `sort` orders them as a sparse matrix does."""
+
+    def make() -> tuple[Edges, Tensor]:
+        index = edges.edge_index()
+        keep = index[0] != index[1] if loops else torch.ones_like(index[0], dtype=torch.bool)
+        nodes = torch.arange(min(edges.size) if loops else 0, device=index.device)
+        edge_id = torch.cat([keep, torch.ones_like(nodes, dtype=torch.bool)]).nonzero().squeeze(1)
+        index = torch.cat([index, nodes.expand(2, -1)], 1)
+        if sort:
+            edge_id = edge_id[(index[1] * edges.size[0] + index[0])[edge_id].argsort(stable=True)]
+        source, target = index.gather(1, edge_id.expand(2, -1)).unbind()
+        return Edges(source, target, edges.size), edge_id
+
+    return _derive(edges, ("listed", loops, sort), make) if loops or sort else (edges, None)
+
+
+def repeat_edges(edges: Edges, copies: int) -> Edges:
+    """That many separate copies of the graph."""
+
+    def make() -> tuple[Edges, None]:
+        copy = torch.arange(copies, device=edges.source.device).unsqueeze(1)
+        source, target = (
+            (copy * edges.size[0] + edges.source).flatten(),
+            (copy * edges.size[1] + edges.target).flatten(),
+        )
+        return Edges(source, target, (copies * edges.size[0], copies * edges.size[1])), None
+
+    return _derive(edges, ("repeated", copies), make)[0]
 
 
 def place_inputs(source: Tensor, target: Tensor, nodes: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -59,48 +87,24 @@ def _reduce(values: Tensor, index: Tensor, size: int, reduction: str) -> Tensor:
     if not (values.is_cuda and reduction in SUMS):
         return scatter(values, index, 0, size, reduction)
     # Unlike scatter's atomics, an accumulating index_put adds in a fixed order on a GPU.
-    total = values.new_zeros(size, values.size(1)).index_put((index,), values, accumulate=True)
+    total = values.new_zeros(size, *values.shape[1:]).index_put((index,), values, accumulate=True)
     if reduction != "mean":
         return total
-    return total / scatter(torch.ones_like(index), index, 0, size, "sum").clamp(min=1).unsqueeze(1)
+    return total / scatter(torch.ones_like(index), index, 0, size).clamp(min=1).view(-1, *[1] * (values.dim() - 1))
 
 
-class _SumIncoming(torch.autograd.Function):
-    """On a CPU, torch's scatter would take as long as the whole attention."""
-
-    @staticmethod
-    def forward(ctx: Any, attr: Tensor, target: Tensor, by_target: Grouping) -> Tensor:
-        ctx.target = target
-        return backends.load("numba").sum_rows(dense(attr), by_target)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(0, ctx.target.long()), None, None
-
-
-def with_loop_features(edges: Edges, attr: Tensor, fill_value: FillValue, by_target: Grouping | None) -> Tensor:
-    """`attr`, of shape [edges, features], at every position. `by_target` is the Numba backend's, if it is at hand."""
+def loop_features(edges: Edges, attr: Tensor, fill_value: Any) -> Tensor:
+    """The features of the new loops, given those of the edges."""
     check_fill_value(fill_value)
-    loops = min(edges.size)
-    if may_drop(by_target):
-        # A dropped loop's features must not reach a weight's gradient, even as 0 * NaN.
-        attr = attr.masked_fill((edges.source == edges.target).unsqueeze(1), 0)
+    shape = min(edges.size), *attr.shape[1:]
     if isinstance(fill_value, Tensor):
-        filled = fill_value.to(attr)
-        filled = filled.unsqueeze(1) if attr.size(1) == 1 and filled.dim() == 1 else filled
-        filled = filled.expand(loops, attr.size(1))
-    elif not isinstance(fill_value, str):
-        filled = attr.new_full((loops, attr.size(1)), 1 if fill_value is None else fill_value)
-    elif by_target is not None and edges.topology is not None and fill_value in SUMS and attr.element_size() > 1:
-        # The kernel has no 8-bit floats. It gets the topology's targets, since the caller may change
-        # `edge_index` before the backward pass.
-        filled = _SumIncoming.apply(widen(attr), edges.topology.target, by_target)
-        if fill_value == "mean":
-            filled = filled / (by_target.ptr.diff() - 1).clamp_(min=1).unsqueeze(1)  # less the new loop
-    else:
-        # Given loops go to a spare row, so that no shape depends on the data.
-        index = edges.target.long().masked_fill(edges.source == edges.target, edges.size[1])
-        if edges.topology is None:  # compiled code checks the indices later, inside the fused operator
-            index = index.clamp(0, edges.size[1])
-        filled = _reduce(widen(attr), index, edges.size[1] + 1, fill_value)
-    return torch.cat([attr, filled[:loops].to(attr.dtype)])
+        is_column = fill_value.dim() == 1 and attr.shape[1:] == (1,)
+        return (fill_value.unsqueeze(1) if is_column else fill_value).to(attr).expand(shape)
+    if not isinstance(fill_value, str):
+        return attr.new_full(shape, 1 if fill_value is None else fill_value)
+    # Given loops go to a spare row, so that no shape depends on the data.
+    index = edges.target.long().masked_fill(edges.source == edges.target, edges.size[1])
+    if edges.topology is None:  # compiled code checks the indices later, inside the fused operator
+        index = index.clamp(0, edges.size[1])
+    filled = _reduce(widen(attr), index, edges.size[1] + 1, fill_value)[: shape[0]]
+    return filled.to(attr.dtype) if attr.is_floating_point() else filled

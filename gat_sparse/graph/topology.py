@@ -1,17 +1,24 @@
-"""Checked edges, with the groupings that kernels walk."""
+"""Checked edges, with the CSR forms that kernels walk."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gat_sparse import backends
-from gat_sparse.backends.interface import Grouping
 from gat_sparse.graph import streams
 
-LIMIT = 2**31 - 1  # node ids and positions in the input are stored as int32
+LIMIT = 2**31 - 1  # node ids and edge ids are stored as int32
+MOST_DERIVED = 4
+
+
+def is_too_large(edges: int, size: tuple[int, int]) -> bool:
+    return max(size) >= LIMIT or edges + min(size) >= LIMIT
 
 
 def check_counts(edges: int, size: tuple[int, int]) -> None:
-    if max(size) >= LIMIT or edges + min(size) >= LIMIT:
+    if is_too_large(edges, size):
         raise ValueError(
             f"a graph of {edges} edges on {size[0]} source and {size[1]} target nodes is too large: "
             f"the nodes, and the edges with one self-loop a node, must each number under {LIMIT}"
@@ -35,26 +42,52 @@ def snapshot(source: Tensor, target: Tensor) -> Tensor:
 
 
 class Topology:
-    """Edges that are within `size` and that nobody else can change. Each grouping is made on first use."""
+    """Edges that are within `size` and that nobody else can change. Each CSR is made on first use.
 
-    def __init__(self, source: Tensor, target: Tensor, size: tuple[int, int]) -> None:
-        self.source, self.target, self.size = source, target, size
-        self._edges = streams.Shared(source)  # `target` is in the same allocation
-        self._groupings: dict[tuple[str, bool, bool], tuple[Grouping, streams.Shared]] = {}
+    `index` is int32 [2, edges]. Its first row holds the sources, unless it is `flipped`.
+    """
 
-    def claim(self) -> None:
-        """Call before the current stream reads the edges."""
-        self._edges.claim()
+    def __init__(self, index: Tensor, size: tuple[int, int], flipped: bool = False) -> None:
+        self.index, self.size, self.flipped, self.edges = index, size, flipped, index.size(1)
+        self._csr: dict[tuple[str, bool, bool], tuple[Tensor, ...]] = {}
+        self._derived: dict[Any, Any] = {}
+        self._shared = [streams.Shared(index)] if index.is_cuda else []
 
-    def grouping(self, backend: str, by_source: bool, loops: bool) -> Grouping:
-        found = self._groupings.get((backend, by_source, loops))
-        if found is not None:
-            found[1].claim()
-            return found[0]
-        self.claim()
-        ends = (self.source, self.target) if by_source else (self.target, self.source)
-        rows = self.size[0 if by_source else 1]
-        grouping = backends.load(backend).group(*ends, rows, min(self.size) if loops else 0)
-        if not streams.is_capturing(self.source):  # captured work has not run yet
-            self._groupings[backend, by_source, loops] = grouping, streams.Shared(*grouping)
-        return grouping
+    def record_stream(self) -> None:
+        """Call before the current CUDA stream reads anything that is held here."""
+        for shared in self._shared:
+            shared.record_stream()
+
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """The sources and the targets."""
+        self.record_stream()
+        first, second = self.index.unbind()
+        return (second, first) if self.flipped else (first, second)
+
+    def csr(self, backend: str, by_source: bool, loops: bool) -> tuple[Tensor, ...]:
+        if self._shared:
+            self.record_stream()
+        csr = self._csr.get((backend, by_source, loops))
+        if csr is None:
+            end, rows = int(by_source == self.flipped), self.size[not by_source]
+            csr = backends.load(backend).group(self.index, end, rows, min(self.size) if loops else 0)
+            if not self._shared or self._share(csr):
+                self._csr[backend, by_source, loops] = csr
+        return csr
+
+    def derive(self, key: Any, make: Callable[[], Any]) -> Any:
+        """`make()`, which depends on these edges alone, kept for later calls."""
+        self.record_stream()
+        found = self._derived.get(key)
+        if found is None:
+            with torch.inference_mode(False):
+                found = make()
+            if not streams.is_capturing(self.index):
+                self._derived = {**dict(list(self._derived.items())[1 - MOST_DERIVED :]), key: found}
+        return found
+
+    def _share(self, tensors: tuple[Tensor, ...]) -> bool:
+        if streams.is_capturing(self.index):  # captured work has not run yet
+            return False
+        self._shared.append(streams.Shared(*tensors))
+        return True

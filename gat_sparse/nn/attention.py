@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from gat_sparse.graph.graph import Graph, check_edge_index
+from gat_sparse.graph.graph import Graph, read_edge_index
 from gat_sparse.graph.loops import place_inputs
 from gat_sparse.nn.base import AttentionConv
 
@@ -18,9 +18,9 @@ def attention_per_edge(edge_index: Tensor | Graph, returned: tuple[Tensor, Tenso
     `returned` is the `(edge_index, attention)` that the layer gave. A self-loop in the input gets the
     attention of the loop that replaced it, and duplicates of it share that evenly.
     """
-    edge_index = edge_index.edge_index if isinstance(edge_index, Graph) else edge_index
-    check_edge_index(edge_index)
+    edge_index = edge_index.edge_index if isinstance(edge_index, Graph) else read_edge_index(edge_index)
     index, attention = returned
+    index, edge_index = read_edge_index(index).long(), edge_index.long()
     if torch.equal(index, edge_index):
         return attention
     number, copies, _ = place_inputs(edge_index[0], edge_index[1], 0)

@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 from torch.nn import Module
 from torch_geometric import nn as pyg
 
+from gat_sparse.nn.base import AttentionConv
 from gat_sparse.nn.gat_conv import GATConv
 from gat_sparse.nn.gatv2_conv import GATv2Conv
 from gat_sparse.nn.transformer_conv import TransformerConv
 from gat_sparse.ops.routing import check_backend
+from gat_sparse.private import inspect_steps
 
 Model = TypeVar("Model", bound=Module)
 
@@ -18,17 +20,9 @@ _REPLACEMENTS = {pyg.GATConv: GATConv, pyg.GATv2Conv: GATv2Conv, pyg.Transformer
 
 def adopt(layer: Any, backend: str) -> None:
     """Changes the class of one of PyG's layers, and so keeps its parameters, hooks and mode."""
-    explain, layer.explain = layer.explain, None
     layer.__class__ = _REPLACEMENTS[type(layer)]
     layer.backend = backend
-    if getattr(layer.__dict__.get("propagate"), "__module__", "").startswith("torch_geometric"):
-        del layer.propagate  # PyG pins its generated code on a layer that has been explained
-    # MessagePassing has recorded the signatures of the old class's steps.
-    blank = pyg.MessagePassing.__new__(type(layer))
-    pyg.MessagePassing.__init__(blank)
-    for name in ("inspector", "_user_args", "_fused_user_args", "_edge_user_args"):
-        setattr(layer, name, getattr(blank, name))
-    layer.explain = explain
+    inspect_steps(layer)
 
 
 def convert(model: Model, backend: str = "auto") -> Model:
@@ -42,8 +36,7 @@ def convert(model: Model, backend: str = "auto") -> Model:
     for name, module in model.named_modules():
         if type(module) in _REPLACEMENTS:
             adopt(module, backend)
-            module._converted = True
-        elif isinstance(module, tuple(_REPLACEMENTS)):
+        elif isinstance(module, tuple(_REPLACEMENTS)) and not isinstance(module, AttentionConv):
             skipped.append(f"{name or 'the model'} ({type(module).__name__})")
     if skipped:
         warnings.warn(f"convert left these subclasses of PyG's layers alone: {', '.join(skipped)}", stacklevel=2)

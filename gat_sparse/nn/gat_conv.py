@@ -1,19 +1,22 @@
 from typing import Any
 
 from torch import Tensor
+from torch_geometric import nn as pyg
 from torch_geometric.typing import OptTensor
 
-from gat_sparse.backends.scatter import additive_logits, node_scores
+from gat_sparse.backends.scatter import logits_of, node_scores
 from gat_sparse.graph.edges import Adjacency
-from gat_sparse.graph.loops import FillValue
-from gat_sparse.nn.base import Channels, Messages, OptInt, Projected, Route
+from gat_sparse.nn.base import OptInt, stock_layer
+from gat_sparse.nn.call import Call
+from gat_sparse.nn.checkpoints import upgrade_gat_conv
 from gat_sparse.nn.checks import Features, Size
-from gat_sparse.nn.linear import Projection, project_to_scores
+from gat_sparse.nn.linear import edge_scores
 from gat_sparse.nn.looped import LoopedConv
-from gat_sparse.ops.problem import Inputs
+from gat_sparse.scores import Additive
 
 
-class GATConv(LoopedConv):
+@stock_layer
+class GATConv(LoopedConv, pyg.GATConv):
     """Graph attention (Veličković et al., 2018), interchangeable with `torch_geometric.nn.GATConv`.
 
     For each head, with `h = lin(x)`, over the edges j -> i::
@@ -37,41 +40,7 @@ class GATConv(LoopedConv):
         **kwargs: for `MessagePassing`.
     """
 
-    _score = "additive"
-
-    def __init__(
-        self,
-        in_channels: Channels,
-        out_channels: int,
-        heads: int = 1,
-        concat: bool = True,
-        negative_slope: float = 0.2,
-        dropout: float = 0.0,
-        add_self_loops: bool = True,
-        edge_dim: int | None = None,
-        fill_value: FillValue = "mean",
-        bias: bool = True,
-        residual: bool = False,
-        *,
-        backend: str = "auto",
-        **kwargs: Any,
-    ) -> None:
-        kwargs.setdefault("aggr", "add")
-        kwargs.update(negative_slope=negative_slope, add_self_loops=add_self_loops, fill_value=fill_value)
-        super().__init__(in_channels, out_channels, heads, concat, dropout, edge_dim, backend, **kwargs)
-        if isinstance(in_channels, int):
-            self.lin, self.lin_src, self.lin_dst = self._make_linear(in_channels), None, None
-        else:
-            self.lin, self.lin_src, self.lin_dst = None, *map(self._make_linear, in_channels)
-        self.att_src, self.att_dst = self._make_att(), self._make_att()
-        self.lin_edge = None if edge_dim is None else self._make_linear(edge_dim)
-        self.register_parameter("att_edge", None if edge_dim is None else self._make_att())
-        self._make_residual_and_bias(residual, bias)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        self._reset([self.lin, self.lin_src, self.lin_dst], [self.att_src, self.att_dst, self.att_edge])
+    _upgrade_state = upgrade_gat_conv
 
     def forward(
         self,
@@ -91,51 +60,42 @@ class GATConv(LoopedConv):
             out: `[targets, heads * out_channels]`, or `[targets, out_channels]` without `concat`.
             attention: `[edges, heads]`.
         """
-        return self._run(x, edge_index, edge_attr, size, return_attention_weights)
+        call = Call(self, x, edge_index, edge_attr, size, return_attention_weights, self.add_self_loops)
+        tensors, lin = call.tensors, self.lin
+        lin_src, lin_dst = (self.lin_src, self.lin_dst) if lin is None else (lin, lin)
+        one_projection = lin is not None and isinstance(x, Tensor)
+        call.add_root(self.res)
+        call.project("value", lin_src, call.x_src)
 
-    def _projections(self, x_src: Tensor, x_dst: Tensor | None, fused: bool) -> list[Projection]:
-        lin = self.lin_src if self.lin is None else self.lin
-        # The fused path needs only the targets' scores, and gets those without their rows.
-        shared = x_dst is x_src and self.lin is not None
-        return [
-            (lin, x_src),
-            (None, None),
-            (self._lin_dst(), x_dst if shared or not fused else None),
-            (self.res, x_dst),
-        ]
+        if call.backend == "scatter":
+            if not one_projection and call.x_dst is not None:
+                call.project("query", lin_dst, call.x_dst)
+            sources, targets = call.rows("value"), call.rows("value" if one_projection else "query")
+            key = node_scores(sources, self.att_src)
+            # `edge_updater` takes the number of targets from their scores.
+            query = key.new_zeros(call.edges.size[1], 1) if targets is None else node_scores(targets, self.att_dst)
+            return self._pass_messages(call, (sources, targets), self.att_src, alpha=(key, query))
 
-    def _lin_dst(self) -> Any:
-        return self.lin_dst if self.lin is None else self.lin
-
-    def _fused_inputs(self, rows: Projected, x_dst: Tensor | None, route: Route) -> tuple[str, Inputs]:
-        query = att_target = edge = None
-        if rows.query is rows.value:
-            att_target = self.att_dst
-        elif x_dst is None:
-            query = rows.value.new_zeros(route.edges.size[1], self.heads)
+        tensors["att_source"] = self.att_src
+        if one_projection:
+            tensors["att_target"] = self.att_dst
+        elif call.x_dst is None:
+            tensors["query"] = call.x_src.new_zeros(call.edges.size[1], self.heads).to(self.att_src.dtype)
         else:
-            query = project_to_scores(self._lin_dst(), x_dst, self.att_dst, "x", True)
-        if route.attr is not None:
-            edge = project_to_scores(self.lin_edge, route.attr, self.att_edge, "edge_attr", True)
-        return "none" if edge is None else "score", Inputs(rows.value, None, query, self.att_src, att_target, edge)
-
-    def _pass_messages(self, rows: Projected, messages: Messages) -> tuple[Tensor, Tensor]:
-        sources, targets = self._by_head(rows.value), None if rows.query is None else self._by_head(rows.query)
-        source_scores = node_scores(sources, self.att_src)
-        if targets is None:  # `edge_updater` takes the number of targets from their scores
-            target_scores = source_scores.new_zeros(messages.edges.size[1], self.heads)
-        else:
-            target_scores = node_scores(targets, self.att_dst)
-        return self._weigh_and_sum((sources, targets), messages, self.att_src, alpha=(source_scores, target_scores))
+            call.project_to_scores("query", lin_dst, call.x_dst, self.att_dst)
+        if call.edge_attr is not None and call.has_edges():
+            call.project_edges(self.lin_edge, self.att_edge)
+        return call.finish(call.attend(Additive, self.negative_slope, self.bias))
 
     def edge_update(
         self, alpha_j: Tensor, alpha_i: OptTensor, edge_attr: OptTensor, index: Tensor, ptr: OptTensor, dim_size: OptInt
     ) -> Tensor:
-        edge = None
-        if edge_attr is not None and self.lin_edge is not None:
+        if edge_attr is not None and self.lin_edge is not None and not self._is_empty(index):
             edge_attr = edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr
-            edge = project_to_scores(self.lin_edge, edge_attr, self.att_edge, "edge_attr", False)
-        return self._normalise(additive_logits(alpha_j, alpha_i, edge, self.negative_slope), index, dim_size)
+            alpha_j = alpha_j + edge_scores(self.lin_edge, edge_attr, self.att_edge, self.heads, self.out_channels)
+        logits = logits_of(Additive, alpha_j, 0 if alpha_i is None else alpha_i, None, self.negative_slope)
+        return self._normalise(logits, index, dim_size)
 
-
-GATConv._stock_class = GATConv
+    def _unprojected_edge_attr(self) -> str | None:
+        self._warn_once("edge_attr was given to a layer made without edge_dim, which ignores it, as PyG's does")
+        return None

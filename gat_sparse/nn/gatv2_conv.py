@@ -1,19 +1,21 @@
 from typing import Any
 
 from torch import Tensor
+from torch_geometric import nn as pyg
 from torch_geometric.typing import OptTensor
 
-from gat_sparse.backends.scatter import gatv2_logits, widen
+from gat_sparse.backends.scatter import logits_of, widen
 from gat_sparse.graph.edges import Adjacency
-from gat_sparse.graph.loops import FillValue
-from gat_sparse.nn.base import Channels, Messages, OptInt, Projected, Route
+from gat_sparse.nn.base import OptInt, stock_layer
+from gat_sparse.nn.call import Call
 from gat_sparse.nn.checks import Features
-from gat_sparse.nn.linear import Projection, edge_rows, project
+from gat_sparse.nn.linear import project
 from gat_sparse.nn.looped import LoopedConv
-from gat_sparse.ops.problem import Inputs
+from gat_sparse.scores import GATv2
 
 
-class GATv2Conv(LoopedConv):
+@stock_layer
+class GATv2Conv(LoopedConv, pyg.GATv2Conv):
     """Dynamic graph attention (Brody et al., 2022), interchangeable with `torch_geometric.nn.GATv2Conv`.
 
     For each head, over the edges j -> i::
@@ -25,41 +27,6 @@ class GATv2Conv(LoopedConv):
     other arguments are those of `GATConv`.
     """
 
-    _score = "gatv2"
-
-    def __init__(
-        self,
-        in_channels: Channels,
-        out_channels: int,
-        heads: int = 1,
-        concat: bool = True,
-        negative_slope: float = 0.2,
-        dropout: float = 0.0,
-        add_self_loops: bool = True,
-        edge_dim: int | None = None,
-        fill_value: FillValue = "mean",
-        bias: bool = True,
-        share_weights: bool = False,
-        residual: bool = False,
-        *,
-        backend: str = "auto",
-        **kwargs: Any,
-    ) -> None:
-        kwargs.update(negative_slope=negative_slope, add_self_loops=add_self_loops, fill_value=fill_value)
-        super().__init__(in_channels, out_channels, heads, concat, dropout, edge_dim, backend, **kwargs)
-        left, right = (in_channels, in_channels) if isinstance(in_channels, int) else in_channels
-        self.share_weights = share_weights
-        self.lin_l = self._make_linear(left, bias)
-        self.lin_r = self.lin_l if share_weights else self._make_linear(right, bias)
-        self.att = self._make_att()
-        self.lin_edge = None if edge_dim is None else self._make_linear(edge_dim)
-        self._make_residual_and_bias(residual, bias)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        self._reset([self.lin_l, self.lin_r], [self.att])
-
     def forward(
         self,
         x: Features,
@@ -68,27 +35,29 @@ class GATv2Conv(LoopedConv):
         return_attention_weights: bool | None = None,
     ) -> Any:
         """As `GATConv.forward`, but targets must have features."""
-        return self._run(x, edge_index, edge_attr, None, return_attention_weights)
+        call = Call(self, x, edge_index, edge_attr, None, return_attention_weights, self.add_self_loops)
+        one_projection = self.share_weights and isinstance(x, Tensor)
+        call.add_root(self.res)
+        call.project("value", self.lin_l, call.x_src)
+        if not one_projection:
+            call.project("query", self.lin_r, call.x_dst)
 
-    def _projections(self, x_src: Tensor, x_dst: Tensor | None, fused: bool) -> list[Projection]:
-        return [(self.lin_l, x_src), (None, None), (self.lin_r, x_dst), (self.res, x_dst)]
+        if call.backend == "scatter":
+            left, right = call.rows("value"), call.rows("value" if one_projection else "query")
+            return self._pass_messages(call, (left, right), self.att, x=(widen(left), widen(right)))
 
-    def _fused_inputs(self, rows: Projected, x_dst: Tensor | None, route: Route) -> tuple[str, Inputs]:
-        edge_kind, edge, edge_weight = edge_rows(self.lin_edge, route.attr)
-        return edge_kind, Inputs(rows.value, None, rows.query, self.att, None, edge, edge_weight)
-
-    def _pass_messages(self, rows: Projected, messages: Messages) -> tuple[Tensor, Tensor]:
-        left, right = self._by_head(rows.value), self._by_head(rows.query)
-        return self._weigh_and_sum((left, right), messages, self.att, x=(widen(left), widen(right)))
+        call.tensors["att"] = self.att
+        if call.edge_attr is not None:
+            call.project_edges(self.lin_edge)
+        return call.finish(call.attend(GATv2, self.negative_slope, self.bias))
 
     def edge_update(
         self, x_j: Tensor, x_i: Tensor, edge_attr: OptTensor, index: Tensor, ptr: OptTensor, dim_size: OptInt
     ) -> Tensor:
-        edge = None
         if edge_attr is not None:
             edge_attr = edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr
-            edge = self._by_head(project(self.lin_edge, edge_attr, "edge_attr"))
-        return self._normalise(gatv2_logits(x_j, x_i, edge, self.att, self.negative_slope), index, dim_size)
+            x_j = x_j + project(self.lin_edge, edge_attr, "edge_attr").reshape(-1, self.heads, self.out_channels)
+        return self._normalise(logits_of(GATv2, x_j, x_i, self.att, self.negative_slope), index, dim_size)
 
-
-GATv2Conv._stock_class = GATv2Conv
+    def _unprojected_edge_attr(self) -> str | None:
+        raise ValueError("edge_attr was given to a GATv2Conv made without edge_dim: pass edge_dim to its constructor")

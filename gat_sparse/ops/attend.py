@@ -1,15 +1,19 @@
-"""The entry point that layers call."""
+"""The entry point that layers and public functions call, and its differentiation in eager code."""
+
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import gat_sparse.ops.library  # noqa: F401  (registers the operators)
-from gat_sparse.backends.interface import sum_dtype
+from gat_sparse.backends.interface import Spec
 from gat_sparse.graph.edges import Edges
-from gat_sparse.modes import ORDINARY, is_observed
-from gat_sparse.ops import passes, reference
-from gat_sparse.ops.autograd import Attend
-from gat_sparse.ops.problem import Inputs, Settings
+from gat_sparse.graph.topology import Topology
+from gat_sparse.ops import library, reference
+from gat_sparse.ops.plan import Plan, find_plan
+from gat_sparse.private import ORDINARY, is_observed, readable, version_of
+
+_requires_grad, _form_of = attrgetter("requires_grad"), attrgetter("dtype", "device", "shape")
 
 
 def check_dropout(dropout: float) -> None:
@@ -17,62 +21,53 @@ def check_dropout(dropout: float) -> None:
         raise ValueError(f"dropout must be between 0 and 1, not {dropout}")
 
 
-def _check_shapes(inputs: Inputs, edges: Edges, settings: Settings) -> None:
-    """The last line of defence: a hook or an adapter can make a projection return anything."""
-    (sources, targets), heads = edges.size, settings.heads
-    width = max(1, inputs.value.size(-1) // heads) * heads
-    per_node = heads if settings.score == "additive" else width
-    slots = edges.source.size(0) + (min(sources, targets) if settings.loops else 0)
-    edge_dim = per_node if inputs.edge_weight is None else inputs.edge_weight.size(0)
-    att = 1, heads, width // heads
-    shapes = (
-        (sources, width),
-        (sources, per_node),
-        (targets, per_node),
-        att,
-        att,
-        (slots, edge_dim),
-        (edge_dim, width),
-        (width,),
-    )
-    device = edges.source.device
-    for name, tensor, shape in zip(Inputs._fields, inputs, shapes, strict=True):
-        if tensor is not None:
-            if tensor.shape != shape:
-                raise ValueError(f"the attention's {name} has shape {list(tensor.shape)}, not {list(shape)}")
-            if tensor.device != device:
-                raise ValueError(f"the attention's {name} is on {tensor.device}, but edge_index is on {device}")
-            if not tensor.is_floating_point() or tensor.layout != torch.strided:
-                raise TypeError(f"the attention's {name} must be dense and floating-point, not {tensor.dtype}")
+def draw_seed(device: torch.device) -> Tensor:
+    """A tensor from the device's generator, so that checkpointing and CUDA graphs replay it rightly."""
+    return torch.randint(2**63 - 1, (1,), device=device)
 
 
-def attend(inputs: Inputs, edges: Edges, settings: Settings) -> tuple[Tensor, Tensor | None]:
-    """The aggregate, of shape [targets, heads * channels], and the attention by position if asked for.
+def attend(spec: Spec, edges: Edges, tensors: dict[str, Tensor]) -> Tensor:
+    """The operation of `backends.interface`, on checked edges. What no kernel can take goes to the reference."""
+    if spec.backend == "scatter":
+        return reference.attend(spec, edges, tensors)
+    if spec.dropout:
+        tensors = {**tensors, "seed": draw_seed(edges.source.device)}
+    topology, values = edges.topology, tensors.values()
+    if is_observed() or topology is None or not ORDINARY.issuperset(map(type, values)):
+        return library.attend(spec, edges, tensors)
 
-    `edges` must have been through `lookup.checked`.
-    """
-    _check_shapes(inputs, edges, settings)
-    if settings.backend == "scatter":
-        return reference.attend(inputs, edges, settings)
+    needs = tuple(map(_requires_grad, values)) if torch.is_grad_enabled() else (False,) * len(tensors)
+    plan = find_plan(spec, tensors, needs, topology.size, topology.index)
+    if plan.misfit is not None:
+        return reference.attend(spec, edges, tensors)
+    if plan.wanted:
+        return Attend.apply((plan, topology), *values)
+    return plan.kernels.forward(dict(zip(tensors, readable(list(values)), strict=True)), topology)[0]
 
-    dtype = settings.dtype
-    if settings.backend == "numba":  # its kernels have one precision
-        wide = sum_dtype(inputs.value.dtype)
-        inputs = Inputs._make(
-            [tensor if tensor is None or tensor.dtype == wide else tensor.to(wide) for tensor in inputs]
-        )
-        settings = settings if dtype == wide else settings._replace(dtype=wide)
-    seed = None
-    if settings.dropout > 0:
-        seed = torch.randint(2**63 - 1, (1,), device=inputs.value.device)
-    training = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
 
-    subclassed = any(type(tensor) not in ORDINARY for tensor in inputs)
-    if is_observed() or edges.topology is None or subclassed:
-        arguments = *inputs, seed, *settings, edges.source, edges.target, *edges.size, training
-        result, attention, *_ = torch.ops.gat_sparse.attend(*arguments)
-    elif training:
-        result, attention = Attend.apply(*inputs, seed, edges.topology, settings)
-    else:
-        result, attention, *_ = passes.forward(inputs, seed, edges.topology, settings, False)
-    return result.to(dtype), None if settings.attention == "none" else attention
+class Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, problem: tuple[Plan, Topology], *values: Tensor) -> Tensor:
+        plan, topology = problem
+        out, *saved = plan.kernels.forward(dict(zip(plan.names, readable(values), strict=True)), topology)
+        pick = dict(zip(plan.names, values, strict=True)).__getitem__
+        unread, saved = list(map(pick, plan.unread)), [*map(pick, plan.read), *saved]
+        ctx.save_for_backward(*saved)
+        ctx.state = plan, topology, unread, list(map(_form_of, unread + saved)), list(map(version_of, unread))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        plan, topology, unread, forms, versions = ctx.state
+        held, names = [*unread, *ctx.saved_tensors], plan.unread + plan.read
+        if list(map(_form_of, held)) != forms:  # `module.half()` and `.data` go unnoticed by autograd
+            raise RuntimeError("a parameter or input changed its dtype, device or shape since the forward pass")
+
+        if reference.is_needed(grad) or not ORDINARY.issuperset(map(type, held)):
+            if list(map(version_of, unread)) != versions:
+                raise RuntimeError("a parameter was modified in place since the forward pass")
+            found = reference.gradients(plan.spec, topology, dict(zip(names, held, strict=False)), plan.wanted, grad)
+        else:
+            *held, grad = readable([*held, grad])
+            found = plan.kernels.backward(dict(zip(names, held, strict=False)), held[len(names) :], grad, topology)
+        return None, *map(found.get, plan.names)

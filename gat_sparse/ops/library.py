@@ -1,136 +1,143 @@
-"""The fused passes as registered operators, which `torch.compile` treats as opaque.
+"""The fused passes as a registered operator and its gradient, which `torch.compile` treats as opaque.
 
 The edges are checked and looked up inside the forward operator. It returns a ticket that keeps their
-topology alive, and the backward operator trades the ticket for it. An absent output is an empty tensor.
+topology alive, and the backward operator trades the ticket for it. Neither trusts its caller.
 """
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gat_sparse.backends.interface import EDGE_WEIGHT_SUM, sum_dtype
+from gat_sparse.backends.interface import Spec
 from gat_sparse.graph import cache
+from gat_sparse.graph.edges import Edges, check_edges
 from gat_sparse.graph.topology import Topology
-from gat_sparse.ops import autograd, passes
-from gat_sparse.ops.autograd import EDGE, INPUTS
-from gat_sparse.ops.problem import Inputs, Settings
+from gat_sparse.ops import operands, reference, routing
+from gat_sparse.ops.plan import Plan, find_plan
+from gat_sparse.private import readable
+from gat_sparse.scores import Score
 
-_COMMON = (
-    "Tensor value, Tensor? key, Tensor? query, Tensor? att, Tensor? att_target, Tensor? edge, "
-    "Tensor? edge_weight, Tensor? bias, Tensor? seed, str backend, str score, str edge_kind, int heads, "
-    "float slope, float dropout, bool loops, str attention, ScalarType dtype, "
-    "Tensor source, Tensor target, SymInt sources, SymInt targets"
+_ARGUMENTS = (
+    "Tensor[] values, str names, str wanted, Tensor source, Tensor target, SymInt sources, SymInt targets, "
+    "str backend, str? score, int heads, int channels, float constant, float dropout, bool loops, str? fill, "
+    "str output, bool edge_in_message, ScalarType? dtype, bool softmax"
 )
-_SETTINGS_END = INPUTS + 1 + len(Settings._fields)
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # the look-up waits for the device
-
+torch.library.define("gat_sparse::attend", f"({_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
 torch.library.define(
-    "gat_sparse::attend",
-    f"({_COMMON}, bool training) -> ({', '.join(['Tensor'] * (len(passes.Outputs._fields) + 1))})",
-    tags=_TAGS,
-)
-torch.library.define(
-    "gat_sparse::attend_backward",
-    f"({_COMMON}, Tensor ticket, Tensor[] saved, Tensor grad, Tensor? attention_grad, bool edge_needs_grad) "
-    f"-> ({', '.join(['Tensor'] * len(passes.Gradients._fields))})",
-    tags=_TAGS,
+    "gat_sparse::attend_backward", f"(Tensor grad, Tensor[] saved, Tensor ticket, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS
 )
 
 _tickets: weakref.WeakKeyDictionary[torch.UntypedStorage, Topology] = weakref.WeakKeyDictionary()
 
 
-def _find(backend: str, source: Tensor, target: Tensor, size: tuple[int, int]) -> Topology:
-    return cache.find_registered(source, target, size) or cache.look_up(backend, source, target, size)
+def attend(spec: Spec, edges: Edges, tensors: dict[str, Tensor]) -> Tensor:
+    if operands.misfit(spec, tensors, edges.source.device) is not None:
+        return reference.attend(spec, check_edges(edges, "scatter", edges.source.device), tensors)
+    wanted = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
+    named = list(tensors.values()), " ".join(tensors), " ".join(wanted)
+    score = None if spec.score is None else spec.score.__name__
+    settings = spec.backend, score, int(spec.heads), int(spec.channels), *spec[4:]
+    return torch.ops.gat_sparse.attend(*named, edges.source, edges.target, *edges.size, *settings)[0]
 
 
-def _redeem(ticket: Tensor, backend: str, source: Tensor, target: Tensor, size: tuple[int, int]) -> Topology:
-    """An unknown ticket is a copy made by a saved-tensor hook, which copied the edges at the same moment."""
-    return _tickets.get(ticket.untyped_storage()) or _find(backend, source, target, size)
+class _Problem(NamedTuple):
+    spec: Spec
+    tensors: dict[str, Tensor]
+    wanted: list[str]
+    source: Tensor
+    target: Tensor
+    size: tuple[int, int]
 
+    @classmethod
+    def read(cls, arguments: Sequence[Any]) -> "_Problem":
+        values, names, wanted, source, target, sources, targets, backend, score, *settings = arguments
+        spec = Spec(backend, score and Score.named[score], *settings)
+        tensors = dict(zip(names.split(), values, strict=True))
+        wanted = [name for name in tensors if name in wanted.split()]
+        return cls(spec, tensors, wanted, source, target, (sources, targets))
 
-def _split(arguments: Sequence[Any]) -> tuple[Inputs, Tensor | None, Settings, Sequence[Any]]:
-    settings = Settings._make(arguments[INPUTS + 1 : _SETTINGS_END])
-    return Inputs._make(arguments[:INPUTS]), arguments[INPUTS], settings, arguments[_SETTINGS_END:]
+    @property
+    def needs(self) -> tuple[bool, ...]:
+        return tuple(name in self.wanted for name in self.tensors)
 
+    def checked_plan(self) -> Plan:
+        routing.check_kernels(self.spec.backend, self.source)
+        plan = find_plan(self.spec, self.tensors, self.needs, self.size, self.source)
+        if plan.misfit is not None:
+            raise ValueError(f"gat_sparse::attend cannot take its operands: {plan.misfit}")
+        return plan
 
-def fill(like: Tensor, tensors: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-    return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
+    def topology(self, ticket: Tensor | None = None) -> Topology:
+        """An unknown ticket is a copy made by a saved-tensor hook, which copied the edges at the same moment."""
+        source, target, size = self.source, self.target, self.size
+        forms = {(end.shape, end.dtype, end.device) for end in (source, target)}
+        if len(forms) > 1 or source.dim() != 1 or source.dtype not in (torch.int32, torch.int64) or min(size) < 0:
+            raise ValueError("source and target must be int32 or int64 vectors of one kind, on 0 or more nodes")
+        held = None if ticket is None else _tickets.get(ticket.untyped_storage())
+        if held is not None and (held.size, held.edges, held.index.device) == (size, len(source), source.device):
+            return held
+        return cache.find_registered(source, target, size) or cache.look_up(self.spec.backend, source, target, size)
 
-
-def _unfill(tensors: Sequence[Tensor]) -> list[Any]:
-    return [None if tensor.dim() == 1 else tensor for tensor in tensors]
+    def readable(self) -> dict[str, Tensor]:
+        return dict(zip(self.tensors, readable(list(self.tensors.values())), strict=True))
 
 
 @torch.library.impl("gat_sparse::attend", "CompositeExplicitAutograd")
-def _attend(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, seed, settings, (source, target, sources, targets, training) = _split(arguments)
-    topology, ticket = (_find(settings.backend, source, target, (sources, targets)), torch.zeros((), device="cpu"))
-    _tickets[ticket.untyped_storage()] = topology
-    outputs = passes.forward(inputs, seed, topology, settings, training)
-    return *fill(inputs.value, outputs), ticket
+def _attend(*arguments: Any) -> list[Tensor]:
+    problem, ticket = _Problem.read(arguments), torch.zeros((), device="cpu")
+    plan = problem.checked_plan()
+    topology = _tickets[ticket.untyped_storage()] = problem.topology()
+    return [*plan.kernels.forward(problem.readable(), topology), ticket]
 
 
 @torch.library.register_fake("gat_sparse::attend")
-def _attend_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, _, settings, (source, _, sources, targets, training) = _split(arguments)
-    outputs = passes.allocate_outputs(
-        inputs,
-        settings,
-        source.size(0),
-        (sources, targets),
-        training,
-        lambda like, shape, dtype: like.new_empty(shape, dtype=dtype),
-    )
-    return *fill(inputs.value, outputs), torch.zeros((), device="cpu")
+def _attend_shapes(*arguments: Any) -> list[Tensor]:
+    problem = _Problem.read(arguments)
+    kernels = Plan(problem.spec, problem.tensors, problem.needs, problem.source.device).kernels
+    return [*kernels.allocate(problem.source, *problem.size, problem.source.size(0)), torch.zeros((), device="cpu")]
 
 
 @torch.library.impl("gat_sparse::attend_backward", "CompositeExplicitAutograd")
-def _attend_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, seed, settings, (source, target, sources, targets, ticket, saved, *grads, edge_needs_grad) = _split(
-        arguments
-    )
-    topology = _redeem(ticket, settings.backend, source, target, (sources, targets))
-    gradients = passes.backward(inputs, seed, _unfill(saved), grads[0], grads[1], topology, settings, edge_needs_grad)
-    return fill(inputs.value, gradients)
+def _attend_backward(grad: Tensor, saved: list[Tensor], ticket: Tensor, *arguments: Any) -> list[Tensor]:
+    problem = _Problem.read(arguments)
+    kernels, topology = problem.checked_plan().kernels, problem.topology(ticket)
+    expected = kernels.allocate(grad.new_empty(0, device="meta"), *problem.size, topology.edges)
+    forms = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (grad, *saved)]
+    if forms != [(tensor.shape, tensor.dtype, topology.index.device) for tensor in expected]:
+        raise ValueError("the gradient and the saved tensors are not those of a forward pass with these operands")
+    grad, *saved = readable([grad, *saved])
+    found = kernels.backward(problem.readable(), saved, grad, topology) if problem.wanted else {}
+    return [found[name] for name in problem.wanted]
 
 
 @torch.library.register_fake("gat_sparse::attend_backward")
-def _attend_backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, *_ = _split(arguments)
-    value, edge_needs_grad = inputs.value, arguments[-1]
-    like = value, inputs.key, inputs.query, inputs.edge if edge_needs_grad else None
-    rows = EDGE_WEIGHT_SUM + (0 if inputs.edge_weight is None else inputs.edge_weight.size(0))
-    sums = value.new_empty((rows, value.size(1)), dtype=sum_dtype(value.dtype))
-    return *fill(value, [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in like]), sums
+def _attend_backward_shapes(_grad: Tensor, _saved: list[Tensor], _ticket: Tensor, *arguments: Any) -> list[Tensor]:
+    problem = _Problem.read(arguments)
+    return [problem.tensors[name].new_empty(problem.tensors[name].shape) for name in problem.wanted]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _, _, ctx.settings, (source, target, *ctx.size, _) = _split(inputs)
-    ctx.arguments = len(inputs)
-    ctx.save_for_backward(*inputs[: INPUTS + 1], source, target, *output[1:])
-    ctx.mark_non_differentiable(*output[1 if ctx.settings.attention == "none" else 2 :])
+    values, ctx.names, ctx.wanted, source, target, *ctx.settings = inputs
+    ctx.save_for_backward(source, target, *values, *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, attention_grad: Tensor | None, *_: Any) -> tuple[Any, ...]:
-    tensors, settings, needed = ctx.saved_tensors, ctx.settings, ctx.needs_input_grad[:INPUTS]
-    inputs, (seed, source, target, *saved, ticket) = Inputs._make(tensors[:INPUTS]), tensors[INPUTS:]
-    grads = grad, None if settings.attention == "none" else attention_grad
-    found: Sequence[Tensor | None]
-    if type(ticket) is Tensor and autograd.needs_reference(grads):
-        topology = _redeem(ticket, settings.backend, source, target, tuple(ctx.size))
-        found = autograd.reference_gradients(inputs, seed, grads, topology, settings, needed)
-    else:
-        if grad is None:
-            grad = torch.zeros_like(saved[1], dtype=settings.dtype)
-        gradients = torch.ops.gat_sparse.attend_backward(
-            *inputs, seed, *settings, source, target, *ctx.size, ticket, saved, grad, grads[1], needed[EDGE]
-        )
-        found = passes.Gradients._make(_unfill(gradients)).for_inputs(inputs)
-    return *found, *[None] * (ctx.arguments - INPUTS)
+def _differentiate(ctx: Any, grads: Sequence[Tensor]) -> tuple[Any, ...]:
+    (source, target, *held, ticket), names, grad = ctx.saved_tensors, ctx.names.split(), grads[0]
+    arguments = held[: len(names)], ctx.names, ctx.wanted, source, target, *ctx.settings
+    problem, found = _Problem.read(arguments), {}
+    if grad is not None and type(ticket) is Tensor and reference.is_needed(grad):
+        spec = problem.spec._replace(dtype=grad.dtype)
+        found = reference.gradients(spec, problem.topology(ticket), problem.tensors, problem.wanted, grad)
+    elif grad is not None:
+        gradients = torch.ops.gat_sparse.attend_backward(grad, held[len(names) :], ticket, *arguments)
+        found = dict(zip(problem.wanted, gradients, strict=True))
+    return [found.get(name) for name in names], *[None] * (len(arguments) - 1)
 
 
 torch.library.register_autograd("gat_sparse::attend", _differentiate, setup_context=_save)

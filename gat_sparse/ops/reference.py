@@ -1,54 +1,95 @@
 """The whole operation through the scatter path's functions, differentiable to any order."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gat_sparse import backends
 from gat_sparse.backends import scatter
+from gat_sparse.backends.interface import ROLES, Spec, sum_dtype
 from gat_sparse.graph.edges import Edges
-from gat_sparse.graph.loops import list_edges
-from gat_sparse.ops.problem import Inputs, Settings
+from gat_sparse.graph.loops import list_edges, loop_features
+from gat_sparse.graph.topology import Topology
+from gat_sparse.ops.operands import output_dtype
+from gat_sparse.private import ORDINARY, is_batched_gradient, is_transforming, outside_transforms
 
 
-def attend(inputs: Inputs, edges: Edges, settings: Settings, kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The result and the attention by position. `kept` is the dropout factor by position, if already drawn."""
-    heads, targets = settings.heads, edges.size[1]
-    value, key, query, att, att_target, edge, edge_weight, bias = (
-        None if tensor is None else scatter.widen(tensor) for tensor in inputs
-    )
-    assert value is not None
-    (source, target), positions = list_edges(edges, settings.loops)
-    slots = edges.source.size(0) + (min(edges.size) if settings.loops else 0)
-    positions = torch.arange(slots, device=source.device) if positions is None else positions
+def attend(spec: Spec, edges: Edges, tensors: Mapping[str, Tensor], kept: Tensor | None = None) -> Tensor:
+    """`kept` is the dropout factor by edge id, if it is already drawn."""
+    found: dict[str, Any] = dict(tensors)
+    for role, end in ROLES.items():
+        if f"{role}_weight" in found:
+            x, weight = found.get(end, found.get("x_source")), found[f"{role}_weight"]
+            scatter.check_linear(x, weight, "x")
+            found[role] = F.linear(x, weight, found.get(f"{role}_bias"))
+    found = {name: scatter.widen(tensor) for name, tensor in found.items()}
+    listed, edge_id = list_edges(edges, spec.loops)
+    source, target, targets = listed.source.long(), listed.target.long(), edges.size[1]
 
     def by_head(rows: Tensor) -> Tensor:
-        return rows.unflatten(-1, (heads, rows.size(-1) // heads))
+        return rows.view(-1, spec.heads, spec.channels)
 
-    value = by_head(value)
-    message = value[source]
-    if edge is not None:
-        edge = edge[positions] if edge_weight is None else edge[positions] @ edge_weight
-    if settings.score == "additive":
-        key = key if att is None else scatter.node_scores(value, att)
-        query = query if att_target is None else scatter.node_scores(value, att_target)
-        assert key is not None and query is not None
-        before = edge if settings.edge_kind == "score" else None
-        logits = scatter.additive_logits(key[source], query[target], before, settings.slope)
-        if edge is not None and settings.edge_kind == "logit":
-            logits = logits + edge
-    else:
-        assert query is not None
-        query, edge = by_head(query)[target], None if edge is None else by_head(edge)
-        if att is not None:
-            logits = scatter.gatv2_logits(message, query, edge, att, settings.slope)
-        else:
-            assert key is not None
-            logits = scatter.dot_logits(by_head(key)[source], query, edge)
-            message = message if edge is None else message + edge
+    def live(values: Tensor) -> Tensor:
+        return values if edge_id is None else values[edge_id]
 
-    weights = scatter.softmax_by(logits, target, targets)
-    dropped = F.dropout(weights, settings.dropout) if kept is None else weights * kept[positions]
-    result = scatter.sum_by(dropped.unsqueeze(-1) * message, target, targets).flatten(1)
-    returned = weights if settings.attention == "undropped" else dropped
-    attention = returned.new_zeros(slots, heads).index_put((positions,), returned)
-    return (result if bias is None else result + bias).to(settings.dtype), attention
+    value = by_head(found["value"]) if "value" in found else None
+    edge = live(found["edge"]) if "edge" in found else None
+    if "edge_features" in found:
+        features = found["edge_features"]
+        if spec.loops:
+            filled = found["loop_features"] if spec.fill is None else loop_features(edges, features, spec.fill)
+            features = torch.cat([features, filled])
+        edge = F.linear(live(features), found["edge_weight"])
+
+    weights = live(found["edge_logits"]) if "edge_logits" in found else None
+    if spec.score is not None:
+        shaped = (lambda scores: scores) if spec.score.per_head else by_head
+
+        def of_nodes(role: str, att: str) -> Any:
+            if role in found:
+                return shaped(found[role])
+            return scatter.node_scores(value, found[att]) if att in found and value is not None else value
+
+        key, query = of_nodes("key", "att_source")[source], of_nodes("query", "att_target")[target]
+        key = key if edge is None else key + shaped(edge)
+        logits = scatter.logits_of(spec.score, key, query, found.get("att"), spec.constant)
+        weights = logits if weights is None else logits + weights
+    assert weights is not None
+    if spec.softmax:
+        weights = scatter.softmax_by(weights, target, targets, masked="edge_logits" in found)
+    out = F.dropout(weights, spec.dropout) if kept is None else weights * live(kept)
+
+    if spec.output != "edges":
+        assert value is not None
+        message = value[source] + by_head(edge) if spec.edge_in_message and edge is not None else value[source]
+        out = scatter.sum_by(out.unsqueeze(-1) * message, target, targets)
+        out = out.flatten(1) if spec.output == "concat" else out.mean(1)
+        out = sum((found[name] for name in ("root", "bias") if name in found), out)
+    return out.to(output_dtype(spec, tensors))
+
+
+def is_needed(grad: Tensor) -> bool:
+    """Whether this backward pass is itself differentiated, batched or on a subclass, which kernels cannot follow."""
+    return torch.is_grad_enabled() or is_transforming() or type(grad) not in ORDINARY or is_batched_gradient(grad)
+
+
+def gradients(
+    spec: Spec, topology: Topology, tensors: Mapping[str, Tensor], wanted: Sequence[str], grad: Tensor
+) -> dict[str, Tensor]:
+    """Those of a fused call, under the dropout mask that it drew."""
+    edges, kept = Edges(*topology.ends(), topology.size), None
+    if "seed" in tensors:
+        slots = topology.edges + (min(topology.size) if spec.loops else 0)
+        with outside_transforms():
+            ones = tensors["seed"].new_ones((slots, spec.heads), dtype=sum_dtype(spec.dtype))
+            kept = backends.load(spec.backend).dropout(ones, tensors["seed"], spec.dropout)
+
+    def run(fresh: dict[str, Tensor]) -> Tensor:
+        return attend(spec, edges, {**tensors, **fresh}, kept)
+
+    # vjp gives each input its own partial derivative, even where one was computed from another.
+    with torch.autocast(grad.device.type, enabled=False):
+        return torch.func.vjp(run, {name: tensors[name] for name in wanted})[1](grad)[0]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gat_sparse.modes import is_recording, is_transforming
+from gat_sparse.private import is_recording, is_transforming
 
 BACKENDS = ("auto", "numba", "triton", "scatter")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -24,11 +24,15 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}")
 
 
-def _obstacle(backend: str, x: Tensor) -> str | None:
+def _mode_obstacle() -> str | None:
     if is_recording():
         return "export and tracing record only torch's own operations"
     if is_transforming():
         return "torch.func and forward-mode differentiation cannot see into a kernel"
+    return None
+
+
+def _device_obstacle(backend: str, x: Tensor) -> str | None:
     if backend == "numba":
         return None if x.is_cpu else f"the tensors are on {x.device}"
     if not _HAS_TRITON:
@@ -40,13 +44,20 @@ def _obstacle(backend: str, x: Tensor) -> str | None:
     return "the Triton kernels have no fp64" if x.dtype == torch.float64 else None
 
 
-def choose(requested: str, x: Tensor, needs_messages: str | None = None) -> Choice:
-    """`needs_messages` says why the caller must have real per-edge messages, if it must."""
-    check_backend(requested)
+def check_kernels(backend: str, tensor: Tensor) -> None:
+    obstacle = _device_obstacle(backend, tensor) if backend in ("numba", "triton") else "it has no kernels"
+    if obstacle is not None:
+        raise ValueError(f'backend="{backend}" cannot serve this call: {obstacle}')
+
+
+def choose(requested: str, x: Tensor, obstacle: str | None = None) -> Choice:
+    """`obstacle` is the caller's own reason, if any, why no kernel will do."""
+    if requested != "auto":
+        check_backend(requested)
     if requested == "scatter":
         return Choice("scatter", "it was asked for")
     backend = requested if requested != "auto" else "triton" if x.is_cuda else "numba"
-    obstacle = needs_messages or _obstacle(backend, x)
+    obstacle = obstacle or _mode_obstacle() or _device_obstacle(backend, x)
     if obstacle is None:
         return Choice(backend, "it is this device's fused backend" if requested == "auto" else "it was asked for")
     if requested != "auto":

@@ -1,0 +1,185 @@
+"""Every private name of torch and PyG that the package relies on, and every difference between their releases.
+
+tests/test_private.py pins the behaviour of each.
+"""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
+from torch.nn import Module
+from torch.nn.modules import module as torch_module
+from torch_geometric.nn import MessagePassing
+
+# What torch is doing to the current call.
+
+
+def is_observed() -> bool:
+    """Whether a compiler or a dispatch mode must see the call as one operator."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_recording() -> bool:
+    """Whether operations are being recorded into a program that must run without this package."""
+    # Under torch.compile, torch 2.11 takes `is_exporting()` to be true, so we read the flag behind it.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+
+outside_transforms = torch._C._DisableFuncTorch
+
+# Tensors.
+
+ORDINARY = frozenset([Tensor, torch.nn.Parameter])  # any other subclass may have no memory
+version_of = attrgetter("_version")
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python can read the elements."""
+    return not (tensor.is_meta or is_fake(tensor) or torch._C._functorch.is_batchedtensor(tensor))
+
+
+def readable(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors as kernels read them: contiguous, with their values in memory."""
+    if any(map(Tensor._is_zerotensor, tensors)) or any(map(Tensor.is_neg, tensors)):  # `sgn` gives the first kind
+        tensors = [torch.empty_like(tensor).copy_(tensor) for tensor in tensors]
+    return list(map(Tensor.contiguous, tensors))
+
+
+def stored_indices(matrix: Tensor) -> Tensor:
+    """Those of a COO matrix, coalesced or not."""
+    return matrix._indices()
+
+
+def expand_ptr(ptr: Tensor, columns: Tensor) -> Tensor:
+    """The row of each entry of a CSR matrix."""
+    return torch._convert_indices_from_csr_to_coo(ptr, columns, out_int32=columns.dtype == torch.int32)[0]
+
+
+# CUDA. Their public forms cost as much as a launch.
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream_handle(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+# Modules.
+
+
+def has_hooks(module: Module, or_global: bool = True) -> bool:
+    """Whether a call of the module does more than its class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or (or_global and _has_global_hooks())
+    )
+
+
+def _has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def own_parameters(module: Module) -> dict[str, Any]:
+    """Looking one up here is ten times as fast as reading the attribute."""
+    return module._parameters
+
+
+class _Absent:
+    """Hides an inherited attribute."""
+
+    def __get__(self, *_: Any) -> Any:
+        raise AttributeError
+
+
+class GeneralMessagePassing(MessagePassing):
+    """Keeps the general `propagate`. PyG generates one for each class, which in a subclass ignores explainers."""
+
+    propagate = MessagePassing.propagate
+    edge_updater = MessagePassing.edge_updater
+    _orig_propagate = _jinja_propagate = _Absent()  # PyG would pin these on a layer that is explained
+
+    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
+        pass
+
+    def _collect(self, args: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """As in the generated code, a pair is (sources, targets) under either flow, and weights are no features."""
+        if self.flow == "target_to_source":
+            kwargs = {name: value[::-1] if isinstance(value, tuple) else value for name, value in kwargs.items()}
+        found = super()._collect(args, edge_index, size, kwargs)
+        if kwargs.get("edge_attr", True) is None and getattr(found.get("edge_attr"), "ndim", 0) == 1:
+            found["edge_attr"] = None
+        return found
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self._upgrade_state(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _upgrade_state(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """May edit torch's copy of a checkpoint before the layer and its submodules load from it."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        inspect_steps(self)  # a pickle holds the signatures of the release that wrote it
+
+
+def inspect_steps(layer: Any) -> None:
+    """Makes a layer forget what `MessagePassing` recorded about the steps of another class or release."""
+    pinned = getattr(layer.__dict__.get("propagate"), "__func__", None)
+    if pinned is MessagePassing.propagate or getattr(pinned, "__module__", "").endswith("_propagate"):
+        del layer.propagate
+    blank = MessagePassing.__new__(type(layer))
+    MessagePassing.__init__(blank)
+    blank.explain = layer.explain
+    for name in ("inspector", "_user_args", "_fused_user_args", "_edge_user_args"):
+        setattr(layer, name, getattr(blank, name))
+
+
+def has_step_hooks(layer: Any) -> bool:
+    return bool(
+        layer._propagate_forward_pre_hooks
+        or layer._propagate_forward_hooks
+        or layer._edge_update_forward_pre_hooks
+        or layer._edge_update_forward_hooks
+        or layer._message_forward_pre_hooks
+        or layer._message_forward_hooks
+        or layer._aggregate_forward_pre_hooks
+        or layer._aggregate_forward_hooks
+    )
+
+
+def has_message_hooks(layer: Any) -> bool:
+    """`AttentionExplainer` registers one."""
+    return bool(layer._message_forward_hooks)
+
+
+def explainer_mask(layer: Any) -> Tensor | None:
+    """The factor for each input edge's message."""
+    mask = layer._edge_mask
+    return mask.sigmoid() if mask is not None and layer._apply_sigmoid else mask
+
+
+def swap_attention(layer: Any, attention: Tensor | None) -> Tensor | None:
+    """Replaces the weights that PyG's `TransformerConv` holds during a call, where explainers read them."""
+    held, layer._alpha = layer._alpha, attention
+    return held
