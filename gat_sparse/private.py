@@ -35,6 +35,7 @@ def is_recording() -> bool:
 
 
 outside_transforms = torch._C._DisableFuncTorch
+TORCH_LIBRARY = torch._C.__file__  # symbols of its OpenMP runtime are found through it
 
 # Tensors.
 

@@ -12,7 +12,7 @@ if not HAS_GPU:
 
 from gat_sparse import backends  # noqa: E402
 from gat_sparse.backends import scatter  # noqa: E402
-from gat_sparse.backends.numba import memory  # noqa: E402
+from gat_sparse.backends.numba import memory, splits  # noqa: E402
 from gat_sparse.ops import routing  # noqa: E402
 
 
@@ -90,8 +90,8 @@ def seeded_and_poisoned(monkeypatch):
 @pytest.fixture
 def short_chunks(monkeypatch):
     """Splits the hubs of the small test graphs, and their rows between tasks."""
-    monkeypatch.setattr(backends.load("numba").pieces, "CHUNK", 70)
-    monkeypatch.setattr(backends.load("numba").pieces, "TASK_SIZE", 4096)
+    monkeypatch.setattr(splits, "CHUNK", 70)
+    monkeypatch.setattr(splits, "TASK_SIZE", 4096)
 
 
 @pytest.fixture(scope="session")

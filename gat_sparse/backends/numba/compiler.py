@@ -1,0 +1,64 @@
+"""Turns emitted functions into machine code with Numba's code generator. Nothing is kept on disk."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba.core.codegen import JITCPUCodegen
+from numba.core.compiler_lock import global_compiler_lock
+
+from gat_sparse.backends.numba.emit import INT64, Pointer, Scope, Value, builder, call, convert
+
+_numbers = itertools.count()
+_libraries: list[Any] = []  # they own the machine code
+
+
+@functools.cache
+def _codegen() -> Any:
+    return JITCPUCodegen("gat_sparse")
+
+
+def new_function(module: Any, name: str, result: Any, arguments: Sequence[Any]) -> Any:
+    function = ir.Function(module, ir.FunctionType(result, arguments), f"{name}_{next(_numbers)}")
+    function.attributes.add("noinline")
+    function.attributes.add("nounwind")
+    return function
+
+
+def compile_function(name: str, arguments: Sequence[Any], write: Callable[..., Any]) -> int:
+    """The address of a function whose body `write` emits from its arguments. It returns an int64."""
+    with global_compiler_lock:
+        library = _codegen().create_library(name)
+        function = new_function(library.create_ir_module(name), name, INT64, arguments)
+        with Scope(function):
+            result = write(*function.args)
+            builder().ret(convert(0 if result is None else result, INT64))
+        library.add_ir_module(function.module)
+        _libraries.append(library)
+        return library.get_pointer_to_function(function.name)
+
+
+def subroutine(write: Callable[..., Any]) -> Callable[..., Value]:
+    """Compiles a function once for all kernels. Arguments that are not a `Value` select a variant."""
+    addresses: dict[tuple[Any, ...], int] = {}
+
+    @functools.wraps(write)
+    def emit_call(*arguments: Any) -> Value:
+        values = [argument for argument in arguments if isinstance(argument, Value)]
+        variant = tuple(
+            getattr(given, "element", given.type) if isinstance(given, Value) else given for given in arguments
+        )
+
+        def write_variant(*held: Any) -> Any:
+            inner = (
+                Pointer(h, v.element) if isinstance(v, Pointer) else Value(h) for v, h in zip(values, held, strict=True)
+            )
+            return write(*[next(inner) if isinstance(given, Value) else given for given in arguments])
+
+        if variant not in addresses:
+            addresses[variant] = compile_function(write.__name__, [value.type for value in values], write_variant)
+        return call(addresses[variant], INT64, *values)
+
+    return emit_call

@@ -1,0 +1,186 @@
+"""The forward pass: the nodes' rows, the loops' features, then a walk over each target's edges."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from gat_sparse.backends.numba import linear
+from gat_sparse.backends.numba.emit import Number, Value, loop, maximum, minimum, when, where
+from gat_sparse.backends.numba.kernel import Stages, count_tasks
+from gat_sparse.backends.numba.layout import Row
+from gat_sparse.backends.numba.loops import fill_loops
+from gat_sparse.backends.numba.problem import Problem
+from gat_sparse.backends.numba.products import Matrix
+from gat_sparse.backends.numba.splits import MOST_TASKS
+from gat_sparse.backends.numba.terms import Edge, Pass
+from gat_sparse.backends.numba.vectors import bits_of, exp, load, store
+
+MARGIN = 6.0  # how far a logit may pass `row_max` before the sums are rescaled, so that this is rare
+
+
+def forward(problem: Problem, stages: Stages, given: dict[str, Any]) -> None:
+    call = Pass(problem, stages, given)
+    for x, end in (("x_source", "sources"), ("x_target", "targets")):
+        _prepare_nodes(call, x, end)
+    if "loop_features" in problem.buffers:
+        fill_loops(call)
+    if problem.sums or problem.spec.softmax:
+        _aggregate(call)
+    if not problem.sums:
+        _attention_weights(call)
+
+
+def _prepare_nodes(call: Pass, x: str, end: str) -> None:
+    """Fills the buffers of one end's roles, a panel of nodes at a time."""
+    problem, given, layout = call.problem, call.given, call.layout
+    linears = [
+        linear.Linear(
+            given[f"{role}_weight"],
+            given.get(f"{role}_bias"),
+            Matrix(given["out"], problem.out_width)
+            if role == "root"
+            else Matrix(call.arrays[role], problem.width(role)),
+            problem.positions(role),
+        )
+        for role in problem.projected(x)
+    ]
+    stored = {role: origin for role, origin in problem.origin.items() if problem.is_stored(role)}
+    copied = [role for role, origin in stored.items() if origin == "given" and problem.end(role) == end]
+    derived = [role for role, origin in stored.items() if origin == "derived" and end == "sources"]
+    if not (linears or copied or derived):
+        return
+    projection = (
+        linear.Projection(call.stages, Matrix(given[x], problem.operands[x].width), linears) if linears else None
+    )
+    nodes, work = given[end], (projection.work if projection else 0) + 16 * layout.width
+
+    for _, start, stop in call.stages.ranges(
+        nodes, count_tasks(nodes * work, linear.TASK_SIZE, minimum(nodes // 24, MOST_TASKS))
+    ):
+        for first in loop(start, stop, linear.PANEL):
+            last = minimum(first + linear.PANEL, stop)
+            if projection is not None:
+                projection.run(first, last - first)
+            for node in loop(first, last) if copied or derived else ():
+                for group in call.groups():
+                    for role in copied:
+                        _copy_row(call, role, node, group)
+                    for role in derived:
+                        value, att = call.row("value", node, group), call.parameter(problem.att_of(role), group)
+                        call.row(role, node, group)[0] = layout.sum_products(value, att)
+
+
+def _copy_row(call: Pass, role: str, node: Value, group: Number) -> None:
+    layout, rows = call.layout, call.given[role]
+    if call.problem.is_per_head(role):
+        call.row(role, node, group)[0] = layout.per_head(rows, node, group)[0]
+    else:
+        layout.pack(layout.in_callers_rows(rows, node, group), layout.channels, call.row(role, node, group))
+
+
+def _aggregate(call: Pass) -> None:
+    """A running softmax: every sum is in units of `exp(row_max)`, which is within `MARGIN` of the largest logit."""
+    problem, layout, softmax = call.problem, call.layout, call.problem.spec.softmax
+    sizes = {"row_max": 1, "total": 1} if softmax else {}
+    sizes |= {"sum": layout.vectors} if problem.sums else {}
+    sizes |= {"sloped_total": 1, "sloped_sum": layout.vectors} if problem.sums_dout_dscore else {}
+    lowest = float(np.finfo(str(problem.dtype).removeprefix("torch.")).min)  # finite, so that -inf gets a weight of 0
+    walk = call.walk(False, sum(sizes.values()))
+
+    for _ in walk.tasks():
+        for piece in walk.pieces():
+            for group in call.groups():
+                state = {
+                    name: call.variables(size, lowest if name == "row_max" else 0.0) for name, size in sizes.items()
+                }
+                for (source, edge_id), (next_source, next_id) in walk.edges(piece):
+                    call.prefetch_source(next_source, group)
+                    call.prefetch_edge(next_id, group)
+                    _absorb(call, Edge(call, group, source, piece.row, edge_id), state)
+                with walk.whole_rows(piece, group, list(state.values()), softmax):
+                    _finish(call, piece.row, group, state, piece.start == piece.stop)
+
+
+def _absorb(call: Pass, edge: Edge, state: dict[str, Row]) -> None:
+    weight = logit = edge.logit()
+    if "row_max" in state:
+        row_max, *sums = state.values()
+        with when(bits_of(logit - row_max[0] > MARGIN) != 0):
+            raised = maximum(row_max[0], logit)
+            fade, row_max[0] = exp(row_max[0] - raised), raised
+            for row in sums:
+                for vector in row.each():
+                    row[vector] *= fade
+        weight = exp(logit - row_max[0])
+        state["total"][0] += weight
+    dropped = edge.dropped(weight)
+    factors = {"sum": dropped} if "sum" in state else {}
+    if "sloped_sum" in state:  # the same sums, with each edge's term times its logit's derivative by the query
+        state["sloped_total"][0] += edge.derivative(weight, 0)[1]
+        factors["sloped_sum"] = edge.derivative(dropped, 0)[1]
+    for vector in call.layout.each() if factors else ():
+        message = edge.message(vector)
+        for name, factor in factors.items():
+            state[name][vector] += factor * message
+
+
+def _finish(call: Pass, target: Value, group: Number, state: dict[str, Row], is_empty: Value) -> None:
+    layout, arrays = call.layout, call.arrays
+    if "total" in state:
+        total = state["total"][0]
+        # Unless the caller masked them, a row of -inf logits is NaN, as in PyG.
+        inv_sum = where(total == 0 if "edge_logits" in call.given else is_empty, 0.0, 1 / total)
+        if "statistics" in arrays:
+            for stored, value in zip(call.statistics(target, group), (state["row_max"][0], inv_sum), strict=True):
+                stored[0] = value
+        for vector in layout.each() if "sum" in state else ():
+            state["sum"][vector] = mean = state["sum"][vector] * inv_sum
+            if "sum" in arrays:
+                layout.row(arrays["sum"], target, group)[vector] = mean
+            if "dout_dscore" in arrays:
+                centred = state["sloped_sum"][vector] - state["sloped_total"][0] * mean
+                layout.row(arrays["dout_dscore"], target, group)[vector] = centred * inv_sum
+    if "sum" in state:
+        _write_output(call, target, group, state["sum"])
+
+
+def _write_output(call: Pass, target: Value, group: Number, row: Row) -> None:
+    """The root's projection is already in the output, and so are the earlier groups of averaged heads."""
+    problem, layout = call.problem, call.layout
+    out, bias, has_root = (
+        call.given["out"] + target * problem.out_width,
+        call.given.get("bias"),
+        "root_weight" in call.given,
+    )
+    for channel, count, heads in layout.unpack(row):
+        if problem.spec.output == "mean":
+            parts = [(channel, functools.reduce(Value.__add__, heads) * (1 / layout.heads))]
+        else:
+            parts = [(channel + (group * layout.period + k) * layout.channels, part) for k, part in enumerate(heads)]
+        for column, part in parts:
+            terms = [
+                load(start + column, count, part.type.count)
+                for start in (out,) * has_root + (bias,)
+                if start is not None
+            ]
+            total = sum(terms, part)
+            if problem.spec.output == "mean" and layout.groups > 1:
+                total = where(group == 0, total, part + load(out + column, count, part.type.count))
+            store(out + column, total, count)
+
+
+def _attention_weights(call: Pass) -> None:
+    walk = call.walk(False, 0)
+    for _ in walk.tasks():
+        for piece in walk.pieces():
+            for group in call.groups():
+                for (source, edge_id), (next_source, next_id) in walk.edges(piece):
+                    call.prefetch_source(next_source, group)
+                    call.prefetch_edge(next_id, group, "out")
+                    edge = Edge(call, group, source, piece.row, edge_id)
+                    weight = edge.logit()
+                    if call.problem.spec.softmax:
+                        row_max, inv_sum = call.statistics(piece.row, group)
+                        weight = exp(weight - row_max[0]) * inv_sum[0]
+                    call.layout.per_head(call.given["out"], edge_id, group)[0] = edge.dropped(weight)

@@ -1,0 +1,170 @@
+"""How kernels keep feature rows in vectors.
+
+A vector holds a few channels of a group of heads, with the head changing fastest. A vector of per-head values,
+repeated to fill its lanes, then fits every vector of the row, and sums over channels are mostly plain additions.
+Rows are padded with zeros to whole vectors, so edge loops need no masks.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gat_sparse.backends.numba import processor
+from gat_sparse.backends.numba.emit import Number, Pointer, Value, Variable, loop, on_stack, size_of
+from gat_sparse.backends.numba.kernel import Stages
+from gat_sparse.backends.numba.vectors import (
+    concatenate,
+    cycle,
+    deinterleave,
+    full,
+    interleave,
+    load,
+    padded,
+    register_lanes,
+    shuffle,
+    store,
+    sum_cycles,
+    sum_lanes,
+)
+
+MOST_UNROLLED = 12  # a group with more vectors is walked in a loop, with its sums in memory
+
+
+class Row:
+    """A group's vectors in memory, indexed by number."""
+
+    def __init__(self, pointer: Pointer, lanes: int, vectors: int) -> None:
+        self.pointer, self.lanes, self.vectors = pointer, lanes, vectors
+
+    def __getitem__(self, vector: Number) -> Value:
+        return load(self.pointer + vector * self.lanes, self.lanes)
+
+    def __setitem__(self, vector: Number, value: Value) -> None:
+        store(self.pointer + vector * self.lanes, value)
+
+    def each(self) -> Iterator[Any]:
+        return each(self.vectors)
+
+
+class HeadRow(Row):
+    """`count` per-head values in memory, as one vector in which they repeat every `period` lanes."""
+
+    def __init__(self, pointer: Pointer, lanes: int, period: int, count: int) -> None:
+        super().__init__(pointer, lanes, 1)
+        self.period, self.count = period, count
+
+    def __getitem__(self, _: Number) -> Value:
+        return cycle(load(self.pointer, self.count, self.period), self.lanes)
+
+    def __setitem__(self, _: Number, value: Value) -> None:
+        store(self.pointer, value, self.count)
+
+
+def each(vectors: int) -> Iterator[Any]:
+    """The numbers of a row's vectors."""
+    looped = 0 if vectors <= MOST_UNROLLED else vectors // 4 * 4
+    for first in loop(0, looped, 4):
+        yield from (first + k for k in range(4))
+    yield from range(looped, vectors)
+
+
+def _cost(heads: int, channels: int, lanes: int, period: int) -> float:
+    """Roughly the cycles an edge takes: each group pays for its softmax, and more for sums that leave the registers."""
+    vectors = -(-channels * period // lanes)
+    spilled = max(0, vectors - processor.REGISTERS // 4)
+    return -(-heads // period) * (5 + (lanes // period).bit_length() / 2 + vectors + spilled / 2)
+
+
+class Layout:
+    """Rows of `heads` x `channels`, as `groups` groups of `period` heads, with `vectors` vectors each."""
+
+    def __init__(self, heads: int, channels: int, element: Any) -> None:
+        self.heads, self.channels, self.element = heads, channels, element
+        lanes = self.lanes = min(register_lanes(element), padded(heads) * padded(channels))
+        periods = [1 << k for k in range(lanes.bit_length()) if heads % (1 << k) == 0 or 1 << k == padded(heads)]
+        period = self.period = min(periods, key=functools.partial(_cost, heads, channels, lanes))
+        self.groups, self.vectors = -(-heads // period), -(-channels * period // lanes)
+        self.group_heads, self.group_width = min(heads, period), self.vectors * lanes
+        self.width = self.groups * self.group_width
+        self.positions = tuple(
+            head // period * self.group_width + channel * period + head % period
+            for head in range(heads)
+            for channel in range(channels)
+        )
+        self.is_plain = self.positions == tuple(range(self.width))  # whether the caller's rows will do
+
+    def each(self) -> Iterator[Any]:
+        return each(self.vectors)
+
+    def full(self, scalar: Number) -> Value:
+        return full(self.element, self.lanes, scalar)
+
+    def row(self, rows: Pointer, node: Number, group: Number) -> Row:
+        return Row(rows + (node * self.width + group * self.group_width), self.lanes, self.vectors)
+
+    def per_head(self, values: Pointer, index: Number, group: Number) -> Row:
+        """Of a caller's [count, heads]."""
+        return HeadRow(values + (index * self.heads + group * self.period), self.lanes, self.period, self.group_heads)
+
+    def padded_per_head(self, values: Pointer) -> Row:
+        return HeadRow(values, self.lanes, self.period, self.period)
+
+    def variables(self, stages: Stages, vectors: int, initial: float | None = 0.0) -> Row:
+        """A row that LLVM can keep in registers if it is short."""
+        count = vectors * self.lanes
+        if vectors <= MOST_UNROLLED:
+            row = Row(on_stack(self.element, count, self.lanes * size_of(self.element)), self.lanes, vectors)
+        else:
+            row = Row(stages.scratch(self.element, count), self.lanes, vectors)
+        for vector in row.each() if initial is not None else ():
+            row[vector] = self.full(initial)
+        return row
+
+    def sum_channels(self, term: Callable[[Any], Value]) -> Value:
+        """By head, over all the vectors `term(k)`."""
+        if self.vectors <= 4:
+            return sum_cycles(functools.reduce(Value.__add__, map(term, range(self.vectors))), self.period)
+        totals = [Variable(self.full(-0.0)) for _ in range(2)]  # two chains of additions overlap
+        for k, vector in enumerate(self.each()):
+            totals[k % 2].value += term(vector)
+        return sum_cycles(totals[0].value + totals[1].value, self.period)
+
+    def sum_products(self, first: Row, second: Row) -> Value:
+        return self.sum_channels(lambda vector: first[vector] * second[vector])
+
+    def sum_heads(self, per_head: Value) -> Value:
+        return sum_lanes(shuffle(per_head, range(self.period)))
+
+    def _blocks(self) -> Iterator[tuple[Any, int, int]]:
+        """Runs of channels that fill a vector for each head: the first channel, their number, and their vectors."""
+        whole = self.channels // self.lanes
+        for block in range(whole) if self.vectors <= MOST_UNROLLED else loop(0, whole):
+            yield block * self.lanes, self.lanes, self.period
+        if self.channels % self.lanes:
+            yield whole * self.lanes, self.channels % self.lanes, self.vectors - whole * self.period
+
+    def pack(self, source: Pointer, head_step: int, row: Row) -> None:
+        """Fills `row` from the caller's form, in which the group's heads are `head_step` apart."""
+        for channel, count, vectors in self._blocks():
+            lanes = max(padded(count), self.lanes // self.period)
+            heads = [load(source + (channel + head * head_step), count, lanes) for head in range(self.group_heads)]
+            mixed = interleave(heads + [full(self.element, lanes, 0)] * (self.period - self.group_heads))
+            for k in range(vectors):
+                row[channel // self.lanes * self.period + k] = shuffle(
+                    mixed, range(k * self.lanes, (k + 1) * self.lanes)
+                )
+
+    def unpack(self, row: Row) -> Iterator[tuple[Any, int, list[Value]]]:
+        """Runs of channels in the caller's form: the first channel, their number, and a vector for each head."""
+        for channel, count, vectors in self._blocks():
+            parts = [row[channel // self.lanes * self.period + k] for k in range(vectors)]
+            mixed = concatenate(parts + [self.full(0)] * (padded(vectors) - vectors))
+            yield channel, count, deinterleave(mixed, self.period)[: self.group_heads]
+
+    def in_callers_rows(self, rows: Pointer, node: Number, group: Number) -> Pointer:
+        return rows + (node * self.heads + group * self.period) * self.channels
+
+    def write(self, row: Row, destination: Pointer) -> None:
+        for channel, count, heads in self.unpack(row):
+            for head, values in enumerate(heads):
+                store(destination + (channel + head * self.channels), values, count)

@@ -1,0 +1,108 @@
+"""A plan's two kernels, and the Python around each call of them."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from gat_sparse.backends.interface import Operand, Spec, dropout_constants, output_shape
+from gat_sparse.backends.numba import splits
+from gat_sparse.backends.numba.backward import backward, walks_by_source
+from gat_sparse.backends.numba.emit import FLOAT64, INT32, INT64
+from gat_sparse.backends.numba.forward import forward
+from gat_sparse.backends.numba.kernel import Kernel
+from gat_sparse.backends.numba.memory import empty
+from gat_sparse.backends.numba.problem import Problem
+
+if TYPE_CHECKING:
+    from gat_sparse.graph.topology import Topology
+
+_NUMBERS = dict.fromkeys(["sources", "targets", "edges", "chunk", "task_size", "threshold"], INT64)
+_NUMBERS |= {"kept_scale": FLOAT64, "constant": FLOAT64}
+_address = Tensor.data_ptr
+
+
+class _Compiled:
+    """Shared by the plans that differ only in what the kernels take as numbers."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    def _kernel(self, write: Any, reals: Sequence[str], ends: Sequence[str]) -> Kernel:
+        problem = self.problem
+        pointers = {name: INT64 if name == "seed" else problem.element for name in (*problem.operands, *reals)}
+        pointers |= {f"{end}_{part}": INT32 for end in ends for part in ("ptr", "entries")}
+        return Kernel(functools.partial(write, problem), pointers, _NUMBERS)
+
+    @functools.cached_property
+    def forward(self) -> Kernel:
+        return self._kernel(forward, ["out", "saved"] if self.problem.wanted else ["out"], ["target"])
+
+    @functools.cached_property
+    def backward(self) -> Kernel:
+        reals = ["grad", "saved", *(f"d_{name}" for name in self.problem.wanted)]
+        return self._kernel(backward, reals, ["target", "source"] if walks_by_source(self.problem) else ["target"])
+
+
+@functools.cache
+def _compiled(spec: Spec, operands: tuple[tuple[str, Operand], ...]) -> _Compiled:
+    return _Compiled(Problem(spec, dict(operands)))
+
+
+class Kernels:
+    """An `interface.Kernels`. Kernels have one precision, so half types are widened on the way in."""
+
+    def __init__(self, spec: Spec, operands: Mapping[str, Operand]) -> None:
+        self.spec, self.names = spec, tuple(operands)
+        self.compiled = _compiled(spec._replace(constant=0.0, dropout=0.0), tuple(operands.items()))
+        problem = self.problem = self.compiled.problem
+        self.numbers = *dropout_constants(spec.dropout), spec.constant
+        self.dtype, self.wanted, self.by_source = problem.dtype, problem.wanted, walks_by_source(problem)
+        self.converts = any(kind.dtype != self.dtype for name, kind in operands.items() if name != "seed")
+        self.saved_widths = [
+            sum(width for end, width in problem.buffers.values() if end == wanted)
+            for wanted in ("sources", "targets", "loops")
+        ]
+
+    def allocate(self, like: Tensor, sources: int, targets: int, edges: int) -> list[Tensor]:
+        outputs = self._allocate(like, sources, targets, edges)
+        return [outputs[0].to(self.spec.dtype), *outputs[1:]]
+
+    def _allocate(self, like: Tensor, sources: int, targets: int, edges: int) -> list[Tensor]:
+        out = empty(like, output_shape(self.spec, targets, edges), self.dtype)
+        if not self.wanted:
+            return [out]
+        by_source, by_target, by_loop = self.saved_widths
+        size = sources * by_source + targets * by_target + (by_loop and torch.sym_min(sources, targets) * by_loop)
+        return [out, empty(like, size, self.dtype)]
+
+    def _operands(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        found = list(map(tensors.__getitem__, self.names))
+        if self.converts:
+            return [tensor.to(self.dtype) if tensor.is_floating_point() else tensor for tensor in found]
+        return found
+
+    def forward(self, tensors: Mapping[str, Tensor], topology: "Topology") -> list[Tensor]:
+        csr, size = topology.csr("numba", False, self.spec.loops), topology.size
+        operands, outputs = self._operands(tensors), self._allocate(topology.index, *size, topology.edges)
+        numbers = *size, topology.edges, splits.CHUNK, splits.TASK_SIZE, *self.numbers
+        self.compiled.forward(*map(_address, (*operands, *outputs, *csr)), *numbers)
+        if self.spec.dtype != self.dtype:
+            outputs[0] = outputs[0].to(self.spec.dtype)
+        return outputs
+
+    def backward(
+        self, tensors: Mapping[str, Tensor], saved: Sequence[Tensor], grad: Tensor, topology: "Topology"
+    ) -> dict[str, Tensor]:
+        csr = topology.csr("numba", False, self.spec.loops)
+        if self.by_source:
+            csr += topology.csr("numba", True, self.spec.loops)
+        operands, grad = self._operands(tensors), grad.to(self.dtype)
+        gradients = {name: empty(grad, tensors[name].shape, self.dtype) for name in self.wanted}
+        numbers = *topology.size, topology.edges, splits.CHUNK, splits.TASK_SIZE, *self.numbers
+        self.compiled.backward(*map(_address, (*operands, grad, *saved, *gradients.values(), *csr)), *numbers)
+        if self.converts:
+            return {name: gradient.to(tensors[name].dtype) for name, gradient in gradients.items()}
+        return gradients

@@ -1,1 +1,0 @@
-CHUNK = TASK_SIZE = 0
