@@ -1,4 +1,4 @@
-"""Times our layers beside PyG's and DGL's, after checking that their outputs agree."""
+"""Times our layers beside PyG's and DGL's, after checking that their outputs and gradients agree."""
 
 import argparse
 

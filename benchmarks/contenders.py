@@ -17,7 +17,7 @@ import gat_sparse
 from benchmarks.cases import Case
 
 Size = tuple[int, int]
-PYG, OURS = "PyG", "gat_sparse"
+PYG, COMPILED, OURS, BASELINE = "PyG", "PyG compiled", "gat_sparse", "baseline"
 
 
 class Contender(NamedTuple):
@@ -53,15 +53,17 @@ def _pyg_interface(case: Case, size: Size, module: Module, ours: bool, compiled:
     return Contender(module, prepare, call)
 
 
-def _with_torch_scatter(contender: Contender, enabled: bool) -> Contender:
-    def call(*arguments: Any) -> Tensor:
-        installed, torch_geometric.typing.WITH_TORCH_SCATTER = (torch_geometric.typing.WITH_TORCH_SCATTER, enabled)
+def without_torch_scatter(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """PyG as most users have it, whatever is installed here."""
+
+    def call(*arguments: Any, **keywords: Any) -> Tensor:
+        installed, torch_geometric.typing.WITH_TORCH_SCATTER = torch_geometric.typing.WITH_TORCH_SCATTER, False
         try:
-            return contender.call(*arguments)
+            return function(*arguments, **keywords)
         finally:
             torch_geometric.typing.WITH_TORCH_SCATTER = installed
 
-    return contender._replace(call=call)
+    return call
 
 
 def _with_loops(edge_index: Tensor, size: Size) -> Tensor:
@@ -126,7 +128,8 @@ def make(name: str, case: Case, size: Size, reference: Module) -> Contender | No
             gat_sparse.convert(module, "auto" if name == OURS else name)
             return _pyg_interface(case, size, module, True, case.compiled)
         case "PyG" | "PyG compiled":
-            return _with_torch_scatter(_pyg_interface(case, size, module, False, name != PYG), False)
+            contender = _pyg_interface(case, size, module, False, name != PYG)
+            return contender._replace(call=without_torch_scatter(contender.call))
         case "PyG with torch_scatter" if importlib.util.find_spec("torch_scatter") and case == Case(case.graph):
             # Only the plain case: PyG's attention layers hardly use it, so more would repeat PyG's rows.
             return _pyg_interface(case, size, module, False, False)
