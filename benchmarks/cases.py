@@ -110,5 +110,16 @@ GPU_WIDE = [
 ]
 
 TOY = [Case("toy", layer, 4, 2, 4) for layer in LAYERS]
+GPU_TOY = [*TOY, Case("Cora", "GATConv", 4, 2, 4)]
+
+# First steps. All on one small graph, so that compilation is what takes the time.
+COLD = [
+    *(Case("Cora", layer) for layer in LAYERS),
+    *(Case("Cora", layer, 64, 4, 32, dropout=0.1, edge_dim=16) for layer in LAYERS),
+    Case("Cora", "GATConv", 64, 1, 7),
+    Case("Cora", "GATConv", 256, 6, 121, averaged=True),
+    Case("Cora", "GATv2Conv", 100, 1, 100),
+    Case("Cora", "TransformerConv", 256, 4, 256),
+]
 
 SUITES = {"headline": HEADLINE, "quick": QUICK, "full": FULL + UNTUNED, "toy": TOY}
