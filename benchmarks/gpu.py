@@ -1,100 +1,77 @@
-"""The GPU tests, the card's copy bandwidth, then our backends beside the peers. Saves as it goes."""
+"""Tests and times the GPU path. Downloads nothing, saves after every job, and goes on after any failure."""
 
 import argparse
-import gc
-import os
-import subprocess
+import math
 import sys
 import time
 from pathlib import Path
 
 import torch
 
-from benchmarks import cases, gpu_kernels, graphs
-from benchmarks.harness import Trial, measure, summary
+from benchmarks import gpu_stages, graphs
+from benchmarks.gpu_run import OutOfTime, Run
 from benchmarks.options import add_timing_options
 from benchmarks.results import Results
-from gat_sparse.measure import peak_bytes
+from benchmarks.worker import ROOT, Worker, WorkerError
 
 
-def contenders_of(case: cases.Case, device: torch.device) -> list[str]:
-    last = [] if device.type != "cuda" else ["Turbo-GNN" if case in cases.GPU_WIDE else "PyG compiled"]
-    return ["triton", "scatter", "PyG", *last]
+def start_tables(results: Results) -> None:
+    """Unless a resumed run has them already."""
+    if "done" not in results.data:
+        results.note(copy_gb_per_s=None, tests=[], models=[], sweep=[], done=[], failures={}, seconds=0)
 
 
-def run_tests(results: Results) -> None:
-    workers = str(min(14, os.cpu_count() or 1))
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "cuda", "-n", workers, "--tb=short", "--disable-warnings"]
-    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
-    results.note(tests=done.stdout.strip().splitlines()[-1:])
-    print(done.stdout + done.stderr if done.returncode else results.data["tests"][0], flush=True)
-    if done.returncode:
-        sys.exit("The GPU tests failed, so nothing was timed.")
-
-
-def run_case(case: cases.Case, root: str, device: torch.device, seconds: float, bandwidth: float) -> dict:
-    trial = Trial(case, root, device)
-    row = measure(trial, contenders_of(case, device), seconds)
-    if device.type == "cuda":
-        ours, times = row["results"]["triton"], gpu_kernels.kernel_times(gpu_kernels.our_step(trial))
-        walking = times["aggregate"] + times["backpropagate"]
-        ours.update(kernel_ms=times, share_of_bandwidth=gpu_kernels.gathered_bytes(trial) / walking / 1e6 / bandwidth)
-    return row
-
-
-def whole_model_gb(graph: str, root: str, device: torch.device) -> float:
-    """All the memory in use at the peak of a two-layer GAT's first step: inputs and grouping included."""
-    graphs.load.cache_clear()  # and with the graph go its groupings
-    gc.collect()
-    peak_bytes(gpu_kernels.our_step(Trial(cases.Case(graph, "GAT"), root, device)), device)
-    return torch.cuda.max_memory_allocated(device) / 1e9
+def work_through(jobs: dict[str, gpu_stages.Job], results: Results) -> None:
+    """Skips what an earlier run finished, and tries again what failed there, but last: it may fail slowly."""
+    saved, begin = results.data, time.monotonic() - results.data["seconds"]
+    waiting = sorted((name for name in jobs if name not in saved["done"]), key=saved["failures"].__contains__)
+    results.note(unfinished=waiting)
+    while waiting:
+        name = waiting[0]
+        print(f"[{time.monotonic() - begin:4.0f} s] {name}", flush=True)
+        try:
+            line = jobs[name]()
+            saved["done"].append(name)
+            saved["failures"].pop(name, None)
+        except WorkerError as error:
+            saved["failures"][name], line = str(error), f"FAILED: {error}"
+        except OutOfTime:
+            print(f"Time is up with {len(waiting)} jobs to go. --resume takes them up.")
+            return
+        waiting = waiting[1:]
+        results.note(unfinished=waiting, seconds=time.monotonic() - begin)
+        print(f"         {line}", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     add_timing_options(parser, "results/gpu.json", 0.25)
+    parser.add_argument("--stages", nargs="+", choices=gpu_stages.STAGES, default=gpu_stages.STAGES)
+    parser.add_argument("--sweep", dest="stages", action="store_const", const=["sweep"], help="only launch shapes")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="stop after this long")
+    parser.add_argument("--job-minutes", type=float, default=10, help="a job that takes longer has failed")
+    parser.add_argument("--resume", action="store_true", help="do only what the results in --out lack")
+    parser.add_argument("--tests", type=Path, default=ROOT / "tests", help="the folder of the tests")
     parser.add_argument("--skip-tests", action="store_true")
-    parser.add_argument("--sweep", action="store_true", help="time other launch shapes instead of the peers")
-    parser.add_argument("--toy", action="store_true", help="tiny cases; with TRITON_INTERPRET=1 it needs no GPU")
+    parser.add_argument("--toy", action="store_true", help="tiny cases, which run on the CPU if there is no GPU")
     arguments = parser.parse_args()
-    if not (torch.cuda.is_available() or (arguments.toy and not arguments.sweep)):
+    if not (torch.cuda.is_available() or arguments.toy):
         parser.error("no CUDA GPU was found")
 
-    begin, device = time.monotonic(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     results = Results(arguments.out, device)
-    suite = cases.TOY if arguments.toy else cases.GPU + cases.GPU_WIDE
-    chosen = [case for case in suite if arguments.only in str(case)]
-    if not (arguments.toy or arguments.sweep):
-        compiled = [
-            (case, name)
-            for case in chosen
-            for name in ("triton", "PyG compiled")
-            if name in contenders_of(case, device)
-        ]
-        with gpu_kernels.compiling([(case, name, {}) for case, name in compiled], arguments.data):
-            if not arguments.skip_tests:
-                run_tests(results)
-    bandwidth = gpu_kernels.copy_bandwidth(device)
-    results.note(copy_gb_per_s=bandwidth)
-    print(f"copy bandwidth: {bandwidth:.0f} GB/s", flush=True)
+    results.data["toy"] = arguments.toy
+    if arguments.resume:
+        try:
+            results.resume()
+        except ValueError as error:
+            parser.error(f"cannot resume: {error}")
+    start_tables(results)
 
-    if arguments.sweep:
-        tunings = [{}, *({name: value} for name, values in gpu_kernels.SWEEP.items() for value in values)]
-        for row in gpu_kernels.sweep(chosen, tunings, arguments.data):
-            results.add(row)
-            print(
-                cases.Case(**row["case"]), row["tuning"], {name: round(ms, 3) for name, ms in row["kernel_ms"].items()}
-            )
-        return
-
-    torch._dynamo.config.recompile_limit = 64  # the compiled peer serves every case from a few programs
-    for case in chosen:
-        row = run_case(case, arguments.data, device, arguments.seconds, bandwidth)
-        if case == cases.Case(case.graph) and case.graph in cases.LARGE_GRAPHS:
-            row["two_layer_model_gb"] = whole_model_gb(case.graph, arguments.data, device)
-        results.add(row)
-        print(f"[{time.monotonic() - begin:3.0f} s] {summary(row)}", flush=True)
-    results.note(seconds=time.monotonic() - begin)
+    with Worker(None, **{graphs.OFFLINE: "1"}) as worker:
+        work_through(gpu_stages.jobs(Run(arguments, device, results, worker)), results)
+    if failures := results.data["failures"]:
+        sys.exit("\n".join(f"FAILED {name}: {reason}" for name, reason in failures.items()))
 
 
 if __name__ == "__main__":

@@ -40,6 +40,13 @@ class Results:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.write_text(json.dumps(_rounded(self.data), indent=1) + "\n")
 
+    def resume(self) -> None:
+        """Takes up the saved results, if there are any. Raises if they come from another setup."""
+        saved = json.loads(self.path.read_text()) if self.path.exists() else self.data
+        if changed := [key for key in self.data if key not in ("date", "rows") and saved.get(key) != self.data[key]]:
+            raise ValueError(f"{self.path} was measured with other {', '.join(changed)}")
+        self.data = saved
+
     def add(self, row: dict[str, Any]) -> None:
         self.note(rows=[*self.data["rows"], row])
 
