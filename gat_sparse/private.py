@@ -117,16 +117,34 @@ class GeneralMessagePassing(MessagePassing):
     """Keeps the general `propagate`. PyG generates one for each class, which in a subclass ignores explainers."""
 
     propagate = MessagePassing.propagate
-    edge_updater = MessagePassing.edge_updater
     _orig_propagate = _jinja_propagate = _Absent()  # PyG would pin these on a layer that is explained
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         pass
 
+    def edge_updater(self, edge_index: Any, size: Any = None, **kwargs: Any) -> Tensor:
+        """As in the generated code, `size` counts, and hooks get the arguments of `edge_update`."""
+        found = self._collect(self._edge_user_args, edge_index, self._check_input(edge_index, size), kwargs)
+        arguments = self.inspector.collect_param_data("edge_update", found)
+        for hook in self._edge_update_forward_pre_hooks.values():
+            edge_index, size, arguments = hook(self, (edge_index, size, arguments)) or (edge_index, size, arguments)
+        out = self.edge_update(**arguments)
+        for hook in self._edge_update_forward_hooks.values():
+            changed = hook(self, (edge_index, size, arguments), out)
+            out = out if changed is None else changed
+        return out
+
     def _collect(self, args: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """As in the generated code, a pair is (sources, targets) under either flow, and weights are no features."""
         if self.flow == "target_to_source":
             kwargs = {name: value[::-1] if isinstance(value, tuple) else value for name, value in kwargs.items()}
+        if isinstance(edge_index, Tensor) and edge_index.layout == torch.sparse_coo:
+            # The general code marks the matrix as coalesced after using it, which autograd takes for an edit.
+            values = edge_index.values()
+            kwargs = (
+                kwargs if kwargs.get("edge_attr") is not None or values.dim() == 1 else kwargs | {"edge_attr": values}
+            )
+            return super()._collect(args, edge_index.indices().flip(0), size, kwargs) | {"adj_t": edge_index}
         found = super()._collect(args, edge_index, size, kwargs)
         if kwargs.get("edge_attr", True) is None and getattr(found.get("edge_attr"), "ndim", 0) == 1:
             found["edge_attr"] = None
@@ -170,8 +188,13 @@ def has_step_hooks(layer: Any) -> bool:
 
 
 def has_message_hooks(layer: Any) -> bool:
-    """`AttentionExplainer` registers one."""
     return bool(layer._message_forward_hooks)
+
+
+def has_explainer_hook(layer: Any) -> bool:
+    """`AttentionExplainer` reads the attention through one."""
+    modules = [getattr(hook, "__module__", None) or "" for hook in layer._message_forward_hooks.values()]
+    return any(module.startswith("torch_geometric.explain") for module in modules)
 
 
 def explainer_mask(layer: Any) -> Tensor | None:

@@ -27,8 +27,6 @@ MATRIX = torch.eye(4).to_sparse()
         ((X, torch.tensor([[0], [2**32 + 1]])), IndexError, "index 4294967297"),
         (((X, X[:2]), EDGES), IndexError, "target index 3, but there are 2"),
         ((X[:0], EDGES), IndexError, "there are 0"),
-        ((X, EDGES, torch.ones(3, 2)), ValueError, "edge_dim"),
-        ((X, MATRIX, torch.ones(4, 2)), ValueError, "store it as the values"),
         ((X[:3], MATRIX), ValueError, "adjacency has 4 source"),
         ((X, MATRIX.to_sparse_csc()), ValueError, "COO or CSR"),
         ((X[0], EDGES), ValueError, "x must have shape"),
@@ -49,6 +47,14 @@ def test_edge_attr_with_the_wrong_number_of_rows(layer, rows, target):
     ours, _ = make_pair(layer, target, edge_dim=2)
     with pytest.raises(ValueError, match=f"edge_attr has {rows} rows, but there are 3 edges"):
         ours(*place((X, EDGES, torch.ones(rows, 2)), ours))
+
+
+def test_edge_attr_that_pyg_refuses_too(target):
+    gatv2, transformer = make_pair("GATv2Conv", target)[0], make_pair("TransformerConv", target, edge_dim=2)[0]
+    with pytest.raises(ValueError, match="made without edge_dim"):
+        gatv2(*place((X, EDGES, torch.ones(3, 2)), gatv2))
+    with pytest.raises(ValueError, match="needs edge_attr"):
+        transformer(*place((X, EDGES), transformer))
 
 
 def test_mismatched_dtypes_and_devices(layer, target):
@@ -96,12 +102,12 @@ def test_a_projection_of_the_wrong_shape_never_reaches_a_kernel(fused):
         ours(*place((X, EDGES), ours))
 
 
-def test_sizes_past_the_limit_are_refused_at_once(fused):
+def test_sizes_past_the_limit_never_reach_a_kernel(fused):
     ours, _ = make_pair("GATConv", fused)
     x, edges = place((X, EDGES), ours)
-    with pytest.raises(ValueError, match="too large"):
+    with pytest.raises(RuntimeError, match="too large"):
         ours(x, edges[:, :1].expand(2, 2**31))
-    with pytest.raises(ValueError, match="too large"):
+    with pytest.raises(RuntimeError, match="too large"):
         ours((x, None), edges, size=(4, 2**31))
     with pytest.raises(ValueError, match="too large"):
         Graph(edges, 2**31)

@@ -4,17 +4,22 @@ import copy
 import inspect
 import io
 import pickle
+import sys
 
 import pytest
 import torch
 from torch.nn.utils import parametrize, prune
 from torch_geometric import EdgeIndex
 from torch_geometric import nn as pyg
+from torch_geometric.data import Data
+from torch_geometric.transforms import ToSparseTensor
+from torch_geometric.utils import coalesce
 
 import gat_sparse
 from gat_sparse import GATConv, Graph, attention_per_edge
+from gat_sparse.backends.numba import memory
 from tests.conftest import Target
-from tests.support import FEATURES, NODES, assert_close, assert_matches, make_pair, outcome, place, small_graph
+from tests.support import FEATURES, NODES, assert_close, assert_matches, leaves, make_pair, outcome, place, small_graph
 
 AUTO = Target("auto", "cpu")
 
@@ -167,6 +172,8 @@ HOOKS = [
 
 @pytest.mark.parametrize("hook", HOOKS)
 def test_hooks_run_and_take_effect(layer, hook):
+    if layer == "TransformerConv" and hook.startswith("edge_update"):
+        pytest.skip("this layer has no such step")
     pair, calls = make_pair(layer, AUTO), []
 
     def record(module, arguments, output=None):
@@ -176,7 +183,7 @@ def test_hooks_run_and_take_effect(layer, hook):
     handles = [getattr(conv, f"register_{hook}_hook")(record) for conv in pair]
     arguments = inputs()
     assert_matches(*pair, *arguments, return_attention_weights=True)
-    assert calls.count(pair[0]) == calls.count(pair[1])
+    assert calls.count(pair[0]) == calls.count(pair[1]) == 1
     handles[0].remove()
     assert pair[0].choose_backend(arguments[0]).backend == "numba"
 
@@ -277,3 +284,106 @@ def test_a_saved_state_dict_opens_in_both_libraries(layer):
     stored.seek(0)
     theirs.load_state_dict(torch.load(stored, weights_only=True), strict=True)
     assert_matches(ours, theirs, *inputs(3))
+
+
+def test_a_model_that_branches_on_the_class_keeps_its_edge_features(layer):
+    theirs, arguments = make_pair(layer, AUTO, edge_dim=3)[1], inputs(3)
+
+    def run(conv):
+        def call(x, edge_index, edge_attr):
+            return conv(x, edge_index, edge_attr) if isinstance(conv, getattr(pyg, layer)) else conv(x, edge_index)
+
+        return outcome(conv, *arguments, call=call)
+
+    assert_close(run(gat_sparse.convert(copy.deepcopy(theirs))), run(theirs))
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("in_channels", [-1, (-1, -1)])
+def test_a_seed_gives_pygs_weights_in_a_stack_of_lazy_layers(layer, in_channels, dropout, target):
+    options = {"beta": True} if layer == "TransformerConv" else {"residual": True}
+    options |= {"heads": 2, "edge_dim": -1, "dropout": dropout}
+    arguments, states = [part.to(target.device) for part in inputs(3)], []
+    for package, backend in ((gat_sparse, {"backend": target.backend}), (pyg, {})):
+        torch.manual_seed(0)
+        convs = torch.nn.ModuleList(getattr(package, layer)(in_channels, 4, **options, **backend) for _ in range(2))
+        convs.to(target.device)
+        convs[1](convs[0](*arguments), *arguments[1:])
+        states.append(convs.state_dict())
+    assert all(torch.equal(weight, states[1][name]) for name, weight in states[0].items())
+
+
+def test_integer_edge_features_equal_their_floats(layer, target):
+    ours, theirs = make_pair(layer, target, edge_dim=3)
+    x, edge_index, _ = inputs()
+    bonds = torch.randint(5, (edge_index.size(1), 3))
+    expected = outcome(theirs, x, edge_index, bonds.double())
+    del expected["input 2"]
+    assert_close(outcome(ours, x, edge_index, bonds), expected)
+
+
+@pytest.mark.parametrize("attention", [None, True])
+def test_edge_attr_beside_a_sparse_adjacency_equals_the_call_with_edge_index(layer, attention, target):
+    ours, theirs = make_pair(layer, target, edge_dim=3)
+    x, edge_index, edge_attr = inputs(3)
+    data = ToSparseTensor(remove_edge_index=False)(Data(x, *coalesce(edge_index, edge_attr)))
+    adjacency = data.adj_t.to(target.device)
+    found = outcome(
+        ours,
+        x,
+        adjacency,
+        data.edge_attr,
+        call=lambda *given: leaves(ours(*given, return_attention_weights=attention))[0],
+    )
+    assert_close(found, outcome(theirs, x, data.edge_index, data.edge_attr))
+
+
+def test_scalar_values_of_a_sparse_adjacency_are_ignored_with_one_warning(target):
+    (x, edge_index, _), pair = inputs(), make_pair("GATConv", target, edge_dim=1)
+    adjacency = torch.sparse_coo_tensor(edge_index, torch.rand(edge_index.size(1)), (NODES, NODES)).coalesce()
+    with pytest.warns(UserWarning, match="pass them as edge_attr") as caught:
+        for _ in range(2):
+            assert_matches(*pair, x, adjacency)
+    assert sum("edge_attr" in str(warning.message) for warning in caught) == 1
+
+
+def test_int32_edges_give_the_gradients_of_int64_ones(layer, target):
+    ours, theirs = make_pair(layer, target, edge_dim=3)
+    x, edge_index, edge_attr = inputs(3)
+    assert_close(outcome(ours, x, edge_index.int(), edge_attr), outcome(theirs, x, edge_index, edge_attr))
+
+
+def test_a_batch_of_pairs_equals_a_loop(layer, target):
+    ours, theirs = make_pair(layer, target)
+    sources, targets, edge_index = torch.randn(3, NODES, FEATURES), torch.randn(3, 10, FEATURES), small_graph(NODES, 10)
+
+    def loop(x, edge_index):
+        return torch.stack([theirs(pair, edge_index) for pair in zip(*x, strict=True)])
+
+    assert_close(
+        outcome(ours, (sources, targets), edge_index), outcome(theirs, (sources, targets), edge_index, call=loop)
+    )
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="each release of Python has its own bytecodes")
+def test_a_training_step_on_a_new_graph_is_short(layer, monkeypatch):
+    monkeypatch.setattr(memory, "KEPT_BYTES", 1 << 20)
+    conv, x, count = (
+        getattr(gat_sparse, layer)(FEATURES, 4, heads=2),
+        torch.randn(25, FEATURES, requires_grad=True),
+        [0],
+    )
+
+    def trace(frame, event, _):
+        frame.f_trace_opcodes = True
+        count[0] += event == "opcode"
+        return trace
+
+    for tracer in (None, trace):
+        edge_index, grad, earlier = torch.randint(25, (2, 54)), torch.randn(25, 8), sys.gettrace()
+        sys.settrace(tracer)
+        try:
+            conv(x, edge_index).backward(grad)
+        finally:
+            sys.settrace(earlier)
+    assert 0 < count[0] <= 2500

@@ -23,6 +23,7 @@ from torch_geometric.explain.algorithm.utils import set_masks
 from torch_geometric.typing import OptTensor
 
 import gat_sparse
+from gat_sparse.private import has_step_hooks
 from tests.support import assert_close, probe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -893,6 +894,8 @@ def pyg_is_wrong(case):
             return True
         if len(case.edge_attr) != (len(index.to_sparse_coo().coalesce().values()) if sparse else index.size(1)):
             return True
+    if has_step_hooks(conv) and (case.dtype == torch.bfloat16 or case.context is not nullcontext):
+        return True  # half types are summed in fp32, so hooks see fp32 messages
     if not conv.explain:
         return False
     # A subclass can inherit generated code that ignores masks, and under this flow explaining swaps a pair's parts.

@@ -63,3 +63,40 @@ def test_bad_arguments_are_named(name, bad, error):
     good = {"source_scores": torch.zeros(3, 2), "target_scores": torch.zeros(3, 2), "values": torch.zeros(3, 2, 4)}
     with pytest.raises(error, match=name):
         graph_attention(**{**good, "edge_index": torch.tensor([[0, 1], [1, 2]]), name: bad})
+
+
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.parametrize("loops", [False, True])
+@pytest.mark.parametrize("weights_shape", [(), (2,)])
+def test_edge_weights_multiply_the_exponentials_and_may_be_zero(weights_shape, loops, learned, target):
+    edge_index = awkward_graph(24, 10, hub=20)
+    weights = torch.rand(edge_index.size(1), *weights_shape)
+    weights[(torch.rand(len(weights)) < 0.3) | (edge_index[1] == 4)] = 0
+    arguments = (
+        torch.randn(24, 2),
+        torch.randn(10, 2),
+        torch.randn(24, 2, 4),
+        edge_index,
+        torch.randn(len(weights)),
+        weights,
+    )
+
+    def dense(source_scores, target_scores, values, edge_index, logits, weights):
+        logits, weights = logits[:, None], (weights if learned else weights.detach()).view(len(weights), -1)
+        if loops:
+            keep = edge_index[0] != edge_index[1]
+            edge_index = torch.cat([edge_index[:, keep], torch.arange(10).repeat(2, 1)], 1)
+            logits, weights = F.pad(logits[keep], (0, 0, 0, 10)), F.pad(weights[keep], (0, 0, 0, 10), value=1)
+        j, i = edge_index
+        incident = (torch.arange(10)[:, None] == i)[..., None]
+        terms = incident * weights * (F.leaky_relu(source_scores[j] + target_scores[i], 0.2) + logits).exp()
+        total = terms.sum(1, keepdim=True)
+        return torch.einsum("teh,ehc->thc", terms * (total > 0) / total.masked_fill(total == 0, 1), values[j])
+
+    def ours(*given):
+        weights = given[-1] if learned else given[-1].detach()
+        return graph_attention(*given[:-1], edge_weights=weights, add_self_loops=loops, backend=target.backend)
+
+    found = outcome(holder(target.device, target.exact_dtype), *arguments, call=ours)
+    assert_close(found, outcome(holder(), *arguments, call=dense))
+    assert not learned or found["input 5"][weights.to(target.device) == 0].any()

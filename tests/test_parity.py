@@ -196,16 +196,19 @@ def test_half_types_are_as_close_as_pygs(layer, dtype, edge_dim, target):
         assert error <= 2 * pygs_error + torch.finfo(dtype).eps * value.norm(), name
 
 
-def test_results_repeat_bit_for_bit(layer, fused):
+@pytest.mark.parametrize("attention", [None, True])
+def test_results_repeat_bit_for_bit(layer, attention, fused):
     ours, _ = make_pair(layer, fused, edge_dim=3, dropout=0.3)
     arguments, threads, runs = inputs(3), torch.get_num_threads(), []
     try:
-        for count in (1, 2, 3):
+        for count in (1, 2, 5):
             torch.set_num_threads(count)
             torch.manual_seed(0)
-            runs.append(outcome(ours, *arguments, return_attention_weights=True))
+            runs.append(outcome(ours, *arguments, return_attention_weights=attention))
     finally:
         torch.set_num_threads(threads)
     for name, value in runs[0].items():
-        if not name.startswith("lin"):  # torch's matrix products split their sums by thread
+        if not (attention or fused.backend != "numba") or not name.startswith(
+            "lin"
+        ):  # torch's products split by thread
             assert all(torch.equal(value, run[name]) for run in runs[1:]), name

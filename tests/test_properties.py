@@ -54,7 +54,7 @@ def check(layer, target, problem):
     edge_attr = options["edge_dim"] and torch.randn(edge_index.size(1), 3)
     strided = edge_index.to(target.device, problem["index_dtype"]).repeat_interleave(stride, 1)[:, ::stride]
     call = {"return_attention_weights": problem["attention"]}
-    if fault is None:
+    if fault is None or (fault == "attr rows" and edge_attr is None):
         return assert_close(
             outcome(ours, x, strided, edge_attr, **call), outcome(theirs, x, edge_index, edge_attr, **call)
         )

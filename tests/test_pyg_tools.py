@@ -27,8 +27,8 @@ def inputs():
 
 def converted_pair(model, target):
     ours = convert(copy.deepcopy(model), target.backend).to(target.device, target.exact_dtype)
-    assert not any(isinstance(m, pyg.GATConv | pyg.GATv2Conv | pyg.TransformerConv) for m in ours.modules())
-    assert any(isinstance(module, AttentionConv) for module in ours.modules())
+    layers = [m for m in ours.modules() if isinstance(m, pyg.GATConv | pyg.GATv2Conv | pyg.TransformerConv)]
+    assert layers and all(isinstance(layer, AttentionConv) for layer in layers)
     return ours, model.double()
 
 
@@ -101,7 +101,7 @@ def test_convert_leaves_subclasses_alone_and_says_so():
 
 
 @pytest.mark.parametrize("name", ["GATConv", "TransformerConv"])
-def test_a_converted_layer_tolerates_unused_edge_attr_and_warns_once(name):
+def test_a_layer_tolerates_unused_edge_attr_and_warns_once(name):
     ours, theirs = converted_pair(getattr(pyg, name)(FEATURES, 4), AUTO)
     x, edge_index = inputs()
     with warnings.catch_warnings(record=True) as caught:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from gat_sparse.backends.numba import processor
 from tests.conftest import Target
 from tests.support import FEATURES, ROOT, assert_close, make_pair, place, run_python
 
@@ -55,51 +56,75 @@ print(sum(torch.utils.data.DataLoader(Checks(), num_workers=2, multiprocessing_c
 import os, signal
 if os.fork() == 0:  # keeps two threads, which torch's own operations would not survive
     signal.alarm(120)
-    from gat_sparse.backends.numba import survey
+    from gat_sparse.backends.numba import copy_edges
     edges = torch.from_numpy(__import__("numpy").zeros(500_000, "int64"))
-    os._exit(survey(edges, edges, (1, 1), torch.empty(2, 500_000, dtype=torch.int32), False) != (True, True))
+    os._exit(int(copy_edges(edges, edges, (1, 1), None).numpy().any()))
 print(os.wait()[1])
 """
     assert run_python(CHECK + code).split() == ["1", "0"]
 
 
 @linux_only
-def test_needs_no_numba_threading_layer_and_keeps_the_thread_count():
+@pytest.mark.parametrize("openmp", [True, False])
+def test_a_steady_step_on_sixteen_threads_creates_none(openmp):
+    code = f"""
+import os
+from gat_sparse.backends.numba import threads
+if not {openmp}:
+    threads._forget_team()  # as with a torch that does not export its own
+torch.set_num_threads(16)
+conv, x, edges = gat_sparse.GATConv(64, 8, 8), torch.randn(2000, 64), torch.randint(2000, (2, 9000))
+seen = []
+for _ in range(4):
+    conv(x, edges.clone()).backward(x)
+    seen.append(set(os.listdir("/proc/self/task")))
+check()
+print(len(seen[1]) >= 16, seen[1] == seen[2] == seen[3])
+"""
+    assert run_python(CHECK + code, OMP_WAIT_POLICY="passive").split() == ["True", "True"]
+
+
+@linux_only
+def test_the_process_and_the_disk_are_left_as_they_were(tmp_path):
     code = """
+import numba
 check()
 from numba.np.ufunc import parallel
-print(parallel._is_initialized, "omppool" in open("/proc/self/maps").read(), torch.get_num_threads())
-from gat_sparse.backends.numba import threads
-threads._start_team = None  # as with a torch that has no OpenMP
-check()
+print(parallel._is_initialized, torch.get_num_threads())
+numba.config.DISABLE_JIT = False
+try:
+    numba.cfunc("void(CPointer(float32))")(lambda pointer: (pointer + 1, None)[1])
+except numba.TypingError:
+    print("Numba is as it was")
 """
-    assert run_python(CHECK + code).split() == ["False", "False", "2"]
-
-
-def test_two_processes_fill_the_kernel_cache_and_a_third_compiles_nothing(tmp_path):
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda heads: run_python(CHECK + f"check({heads})", NUMBA_CACHE_DIR=str(tmp_path)), (1, 2)))
-    log = run_python(CHECK + "check(1); check(2)", NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
-    assert "data loaded" in log and "saved" not in log
-
-
-def test_an_install_with_no_writable_cache(tmp_path):
-    # Files stand where the cache folders would be made, which stops root as well.
     package = shutil.copytree(
         ROOT / "gat_sparse", tmp_path / "gat_sparse", ignore=shutil.ignore_patterns("__pycache__")
     )
-    (blocked := package / "backends/numba/__pycache__").touch()
-    nowhere = {"HOME": str(blocked), "XDG_CACHE_HOME": str(blocked), "NUMBA_CACHE_DIR": None, "NUMBA_DEBUG_CACHE": "1"}
-    log = run_python(CHECK + "check(); print(gat_sparse.__file__)", cwd=tmp_path, **nowhere)
-    assert log.strip() == str(package / "__init__.py")
+    before = sorted(package.rglob("*"))
+    variables = {"NUMBA_DISABLE_JIT": "1", "PYTHONDONTWRITEBYTECODE": "1", "NUMBA_CACHE_DIR": str(package)}
+    assert run_python(CHECK + code, cwd=tmp_path, **variables).splitlines() == ["False 2", "Numba is as it was"]
+    assert sorted(package.rglob("*")) == before
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 processors")
-@pytest.mark.parametrize("processor", ["haswell", "generic"])
-def test_processors_without_avx512(processor):
-    assert run_python(CHECK + "check(3, 7); print('ok')", NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES="") == "ok\n"
+LESSER = {"haswell": "+avx,+avx2,+fma", "x86-64": ""}
 
 
+@pytest.mark.full
+@pytest.mark.skipif("avx2" not in processor.FEATURES, reason="imitates lesser x86 processors")
+@pytest.mark.parametrize("name", LESSER)
+def test_lesser_processors(name):
+    code = """
+        import sys, pytest
+        from gat_sparse.backends.numba import processor
+        print(processor.VECTOR_BYTES)
+        chosen = "numba and (any_shape or dense_formula or products or bag_of_words)"
+        sys.exit(pytest.main(["-q", "-k", chosen, *(f"tests/test_{name}.py" for name in ("parity", "dropout", "projection"))]))
+    """
+    printed = run_python(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=LESSER[name], PYTEST_XDIST_WORKER=None)
+    assert printed.startswith("32" if LESSER[name] else "16")
+
+
+@pytest.mark.full
 def test_two_distributed_processes_give_the_gradients_of_one(tmp_path):
     def gradients(processes):
         with socket.create_server(("127.0.0.1", 0)) as probe:

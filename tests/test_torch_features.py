@@ -42,6 +42,7 @@ def auto_pair(layer, device, **options):
     return make_pair(layer, Target("auto", device), dtype=torch.float32 if device == "cuda" else None, **options)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("form", ["edge_index", "edge features", "Graph"])
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_compiles_whole_on_the_fused_kernels_and_only_once(layer, form, fused):
@@ -86,7 +87,7 @@ def test_compiled_backward_with_saved_tensors_copied(fused):
         assert_close(outcome(ours, *arguments, call=compiled), outcome(theirs, *arguments))
 
 
-def test_opcheck(layer, fused):
+def operator_calls(conv, *arguments, **options):
     calls = []
 
     class Watch(TorchDispatchMode):
@@ -95,14 +96,64 @@ def test_opcheck(layer, fused):
                 calls.append((operator, arguments))
             return operator(*arguments, **(options or {}))
 
-    ours, _ = make_pair(layer, fused, edge_dim=3, dropout=0.5)
-    arguments = place(inputs(3), ours)
+    arguments = place(arguments, conv)
     with Watch():
-        ours(*arguments, return_attention_weights=True)[0].sum().backward()
-    assert [operator.name() for operator, _ in calls] == ["gat_sparse::attend", "gat_sparse::attend_backward"]
-    torch.library.opcheck(*calls[0])
-    with torch.no_grad():
-        torch.library.opcheck(*calls[1], test_utils=("test_schema", "test_faketensor"))
+        leaves(conv(*arguments, **options))[0].sum().backward()
+    return calls
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("attention", [None, True])
+def test_opcheck(layer, attention, fused):
+    ours, _ = make_pair(layer, fused, edge_dim=3, dropout=0.5)
+    calls = operator_calls(ours, *inputs(3), return_attention_weights=attention)
+    steps = 2 if attention else 1
+    assert [operator.name() for operator, _ in calls] == ["gat_sparse::attend"] * steps + [
+        "gat_sparse::attend_backward"
+    ] * steps
+    for call in calls[:steps]:
+        torch.library.opcheck(*call)
+    for call in calls[steps:]:
+        with torch.no_grad():
+            torch.library.opcheck(*call, test_utils=("test_schema", "test_faketensor"))
+
+
+@torch.no_grad()
+def spoilt(arguments):
+    """Each call in which one tensor is cut short, retyped or left out, or one number is too large."""
+    for k, argument in enumerate(arguments):
+        changes = [argument + 1] if type(argument) is int else []
+        parts = argument if isinstance(argument, list) else [argument] if isinstance(argument, torch.Tensor) else []
+        for j, part in enumerate(parts):
+            for bad in [part[:-1], part[..., :-1], part.short().bool()] if part.dim() else []:
+                changes.append([*parts[:j], bad, *parts[j + 1 :]] if isinstance(argument, list) else bad)
+        changes += [argument[1:]] if isinstance(argument, list) else []
+        yield from ((*arguments[:k], change, *arguments[k + 1 :]) for change in changes)
+
+
+def test_the_operators_do_not_trust_their_caller(layer, fused):
+    calls = operator_calls(make_pair(layer, fused, edge_dim=3)[0], *inputs(3))
+    assert len(calls) == 2
+    for operator, arguments in calls:
+        for changed in spoilt(arguments):
+            with pytest.raises(ValueError), torch.no_grad():
+                operator(*changed)
+
+
+@pytest.mark.parametrize("change", ["half", "double", "shrink", "input"])
+def test_tensors_changed_before_the_backward_pass_never_reach_a_kernel(layer, change, fused):
+    ours, _ = make_pair(layer, fused, dtype=torch.float32, edge_dim=3)
+    x, edge_index, edge_attr = place(inputs(3), ours)
+    loss = ours(x, edge_index, edge_attr).sum()
+    if change == "shrink":
+        for parameter in ours.parameters():
+            parameter.data = parameter.data[..., :1]
+    elif change == "input":
+        x.data, edge_attr.data = x.data[:2], edge_attr.data[:2]
+    else:
+        getattr(ours, change)()
+    with pytest.raises(RuntimeError):
+        loss.backward()
 
 
 def test_dispatch_modes_see_the_operator(layer, fused):
@@ -221,6 +272,7 @@ def test_recorded_programs_serve_other_graphs(layer, how, either_scatter):
     assert_close(program(*other), theirs(*other))
 
 
+@pytest.mark.full
 def test_onnx(layer, either_scatter):
     onnxruntime = pytest.importorskip("onnxruntime")
     ours, theirs = make_pair(layer, Target("auto", "cpu"), dtype=torch.float32, edge_dim=3)

@@ -70,13 +70,13 @@ class AttentionConv(GeneralMessagePassing):
     def _needs_messages(self) -> str | None:
         if self.explain:
             return "an explainer masks the messages"
-        return "a message-passing hook is registered" if has_step_hooks(self) else self._customisation()
+        if has_step_hooks(self):
+            return "a message-passing hook is registered"
+        return self._override() if self._sums() else f"aggr is {self.aggr}, not a plain sum"
 
-    def _customisation(self) -> str | None:
-        if not self._sums():
-            return f"aggr is {self.aggr}, not a plain sum"
+    def _override(self) -> str | None:
         steps = _steps_of(type(self))
-        if steps != self._stock_steps or not self.__dict__.keys().isdisjoint(_STEPS):
+        if steps != self._stock_steps or any(map(self.__dict__.__contains__, _STEPS)):
             for name, step, stock in zip(_STEPS, steps, self._stock_steps, strict=True):
                 if step is not stock or name in self.__dict__:
                     return f"{name} is overridden"

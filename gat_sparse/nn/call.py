@@ -32,6 +32,7 @@ class Call:
     bias: Tensor | None = None
     dtype: torch.dtype | None = None  # of the output, where the operands do not tell
     fill: str | None = None
+    edge_id: Any = None  # of each listed edge, if loops were added
     batch = 0
     draws_like_pyg = False  # lazy weights that are drawn later must find the random stream where PyG leaves it
 
@@ -86,7 +87,8 @@ class Call:
         return is_matrix(self.adjacency)
 
     def has_edges(self) -> bool:
-        return self.loops or torch.compiler.is_compiling() or self.edges.source.size(0) > 0
+        edges = self.edges
+        return torch.compiler.is_compiling() or edges.source.size(0) > 0 or (self.loops and min(edges.size) > 0)
 
     def _read_edge_attr(self, values: Tensor | None) -> str | None:
         """Returns why the features need real messages, if they do."""
@@ -95,7 +97,7 @@ class Call:
             attr = values
         elif attr is None and linear is not None and layer.edge_dim == 1:
             layer._warn_once("a sparse adjacency's scalar values are ignored, as in PyG: pass them as edge_attr")
-        if attr is not None and linear is None and not layer._customisation():
+        if attr is not None and linear is None and not layer._override():
             obstacle = layer._unprojected_edge_attr()
             attr = attr if obstacle or has_step_hooks(layer) else None
         if attr is not None and (linear is not None or self.loops):
@@ -107,10 +109,10 @@ class Call:
         """Makes the loops explicit, in the order of PyG's messages."""
         edges, attr = self.edges, self.edge_attr
         if self.loops:
-            self.edges, edge_id = list_edges(edges, True, self.is_matrix)
+            self.edges, self.edge_id = list_edges(edges, True, self.is_matrix)
             self.loops = False
-            if attr is not None and edge_id is not None:
-                self.edge_attr = torch.cat([attr, loop_features(edges, attr, self.layer.fill_value)])[edge_id]
+            if attr is not None:
+                self.edge_attr = torch.cat([attr, loop_features(edges, attr, self.layer.fill_value)])[self.edge_id]
         self.listed_edges = self.edges
 
     def _flatten_batch(self) -> None:

@@ -72,9 +72,8 @@ class GATConv(LoopedConv, pyg.GATConv):
                 call.project("query", lin_dst, call.x_dst)
             sources, targets = call.rows("value"), call.rows("value" if one_projection else "query")
             key = node_scores(sources, self.att_src)
-            # `edge_updater` takes the number of targets from their scores.
-            query = key.new_zeros(call.edges.size[1], 1) if targets is None else node_scores(targets, self.att_dst)
-            return self._pass_messages(call, (sources, targets), self.att_src, alpha=(key, query))
+            query = None if targets is None else node_scores(targets, self.att_dst)
+            return self._pass_messages(call, (sources, targets), [self.att_src, self.att_dst], alpha=(key, query))
 
         tensors["att_source"] = self.att_src
         if one_projection:

@@ -44,7 +44,7 @@ class GATv2Conv(LoopedConv, pyg.GATv2Conv):
 
         if call.backend == "scatter":
             left, right = call.rows("value"), call.rows("value" if one_projection else "query")
-            return self._pass_messages(call, (left, right), self.att, x=(widen(left), widen(right)))
+            return self._pass_messages(call, (left, right), [self.att], x=(widen(left), widen(right)))
 
         call.tensors["att"] = self.att
         if call.edge_attr is not None:

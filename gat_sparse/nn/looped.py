@@ -1,5 +1,6 @@
 """The scatter path of GATConv and GATv2Conv: messages weighted by `alpha`, and explainers among self-loops."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,18 +12,20 @@ from gat_sparse.backends.scatter import softmax_by, widen
 from gat_sparse.graph.loops import place_inputs
 from gat_sparse.nn.base import AttentionConv, OptInt
 from gat_sparse.nn.call import Call
-from gat_sparse.private import explainer_mask, has_message_hooks, is_recording
+from gat_sparse.private import explainer_mask, has_explainer_hook, is_recording
 
 
 class LoopedConv(AttentionConv):
-    def _pass_messages(self, call: Call, rows: tuple[Tensor, Any], att: Tensor, **to_edge_update: Any) -> Any:
-        call.dtype = call.dtype or torch.promote_types(rows[0].dtype, att.dtype)
+    def _pass_messages(self, call: Call, rows: tuple[Tensor, Any], atts: list[Tensor], **to_edge_update: Any) -> Any:
+        call.dtype = call.dtype or functools.reduce(torch.promote_types, [att.dtype for att in atts], rows[0].dtype)
         index, size = call.adjacency_for_steps()
         alpha = call.expose(self.edge_updater(index, size=size, edge_attr=call.edge_attr, **to_edge_update))
         arguments = {"x": tuple(None if part is None else widen(part) for part in rows), "alpha": alpha}
-        explained = self.explain or has_message_hooks(self)
-        if explained and call.adds_loops and not call.is_matrix and not self._customisation():
-            index, arguments["alpha"], arguments["edge_id"] = _in_input_order(call, index, alpha)
+        if call.adds_loops and (self.explain or has_explainer_hook(self)):
+            if self._sums() and not (self._override() or call.is_matrix):
+                index, arguments["alpha"], arguments["edge_id"] = _in_input_order(call, index, alpha)
+            else:
+                arguments["edge_id"] = call.edge_id.repeat(call.batch or 1)
         out = call.join_heads(self.propagate(index, size=size, **arguments))
         call.bias = self.bias
         return call.finish(out)
@@ -40,7 +43,7 @@ class LoopedConv(AttentionConv):
 
     def explain_message(self, inputs: Tensor, dim_size: OptInt, edge_id: OptTensor = None) -> Tensor:
         mask = explainer_mask(self)
-        if edge_id is None or mask is None:
+        if not isinstance(edge_id, Tensor) or mask is None:
             return super().explain_message(inputs, dim_size)
         return inputs * F.pad(mask, (0, dim_size or 0), value=1.0)[edge_id, None, None]
 

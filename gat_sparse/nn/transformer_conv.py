@@ -18,6 +18,11 @@ from gat_sparse.scores import Dot
 _NO_EDGE_ATTR = "a TransformerConv made with edge_dim needs edge_attr"
 
 
+def _broadcasts(part: Tensor, whole: Tensor) -> bool:
+    pairs = zip(part.shape[::-1], whole.shape[::-1], strict=False)
+    return part.dim() <= whole.dim() and all(size in (1, full) for size, full in pairs)
+
+
 @stock_layer
 class TransformerConv(AttentionConv, pyg.TransformerConv):
     """Dot-product graph attention (Shi et al., 2021), interchangeable with `torch_geometric.nn.TransformerConv`.
@@ -93,6 +98,9 @@ class TransformerConv(AttentionConv, pyg.TransformerConv):
                 raise ValueError(_NO_EDGE_ATTR)
             edge_attr = project(self.lin_edge, edge_attr, "edge_attr").reshape(-1, self.heads, self.out_channels)
             key_j = key_j + edge_attr
+        elif edge_attr is not None and not _broadcasts(edge_attr, value_j):
+            shapes = f"{list(edge_attr.shape)} does not fit the messages, {list(value_j.shape)}"
+            raise ValueError(f"edge_attr of shape {shapes}: pass edge_dim to the layer's constructor")
         alpha = softmax_by(logits_of(Dot, key_j, query_i, None, self.out_channels**-0.5), index, size_i)
         if isinstance(call, Call):  # unlike the layer, it is safe from other threads
             alpha = call.expose(alpha)

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llvmlite import ir
-from numba.core.codegen import JITCPUCodegen
+from llvmlite import binding, ir
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
 
 from gat_sparse.backends.numba.emit import INT64, Pointer, Scope, Value, builder, call, convert
@@ -15,9 +15,26 @@ _numbers = itertools.count()
 _libraries: list[Any] = []  # they own the machine code
 
 
+class _Library(JITCodeLibrary):
+    """Numba's three full rounds of optimisation would be most of the time to compile, and gain nothing here."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        machine = self.codegen._tm
+        module.data_layout = str(machine.target_data)
+        for function in module.functions:
+            if not function.is_declaration:
+                passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=1))
+                passes.getFunctionPassManager().run(function, passes)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+
 @functools.cache
 def _codegen() -> Any:
-    return JITCPUCodegen("gat_sparse")
+    codegen = JITCPUCodegen("gat_sparse")
+    codegen._library_class = _Library
+    return codegen
 
 
 def new_function(module: Any, name: str, result: Any, arguments: Sequence[Any]) -> Any:
