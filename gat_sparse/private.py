@@ -3,9 +3,9 @@
 tests/test_private.py pins the behaviour of each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from torch.autograd import forward_ad
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
 from torch_geometric.nn import MessagePassing
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # What torch is doing to the current call.
 
@@ -32,6 +34,12 @@ def is_recording() -> bool:
     """Whether operations are being recorded into a program that must run without this package."""
     # Under torch.compile, torch 2.11 takes `is_exporting()` to be true, so we read the flag behind it.
     return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 outside_transforms = torch._C._DisableFuncTorch

@@ -74,6 +74,17 @@ class Operand(NamedTuple):
     needs_grad: bool
 
 
+class KernelError(RuntimeError):
+    """A kernel could not be built or loaded."""
+
+    @classmethod
+    def describing(cls, failure: str, error: BaseException) -> "KernelError":
+        """A compiler's message can run to pages, and says most at its two ends."""
+        text = " ".join(str(error).split())
+        text = text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
+        return cls(f"{failure} ({type(error).__name__}: {text})")
+
+
 class Kernels(Protocol):
     """The passes for one `Spec`, with its `dtype` set, and one set of operands.
 
