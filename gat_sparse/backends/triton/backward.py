@@ -1,250 +1,265 @@
 """Kernels of the backward pass.
 
-Programs stride over the blocks of rows in a fixed order, and each owns one share of `sums`, so the
-parameters' gradients need no atomics.
+Programs stride over the blocks of rows in a fixed order, and each owns a row of `shares`, so the
+parameters' gradients need no atomics. A `_share` constant is a parameter's place in that row, or None.
 """
 
 import triton
 import triton.language as tl
 
-from gat_sparse.backends import interface
-from gat_sparse.backends.triton.forward import INVERSE, STATS_FIELDS, TOP
-from gat_sparse.backends.triton.pieces import (
-    PARTIAL_HEADS,
-    PARTIAL_ROWS,
-    count_chunks,
-    find_pieces,
-    load_entries,
-    partial_heads,
-    tail_chunks,
-)
-from gat_sparse.backends.triton.scores import (
-    dropout_factor,
-    leaky_relu,
-    load_att,
-    load_feature,
+from gat_sparse.backends.triton.edge import (
+    ATT,
+    ATT_SOURCE,
+    ATT_TARGET,
+    CONSTANT,
+    begin,
+    edges_by_id,
+    load_edge_terms,
+    load_query,
     load_source,
+    load_stats,
+    locate_pairs,
     recompute_weight,
-    score,
-    score_gradient,
+    score_edge,
 )
-from gat_sparse.backends.triton.tiles import (
-    Tile,
-    load_heads,
-    load_parameter,
-    load_rows,
-    over_channels,
-    row_lanes,
-    store_heads,
-    store_rows,
-    zero_heads,
-    zero_rows,
-)
+from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, store_partial, take_step
+from gat_sparse.backends.triton.tiles import Tile, load, locate, over_channels, pack, row_lanes, store, unpack, zeros
 
-DELTA = tl.constexpr(interface.DELTA)
-TARGET_SCORE = tl.constexpr(interface.TARGET_SCORE)
-SUMMARY_FIELDS = tl.constexpr(interface.SUMMARY_FIELDS)
-BIAS_SUM = tl.constexpr(interface.BIAS_SUM)
-ATT_SUM = tl.constexpr(interface.ATT_SUM)
-ATT_TARGET_SUM = tl.constexpr(interface.ATT_TARGET_SUM)
-EDGE_WEIGHT_SUM = tl.constexpr(interface.EDGE_WEIGHT_SUM)
+D_VALUE, D_OWN, D_ATT = map(tl.constexpr, range(3))  # the fields of a partial result
 
 
 @triton.jit
-def _add_to_sums(sums: Tile, field: Tile, values: Tile, plan: tl.constexpr) -> None:
-    fields: tl.constexpr = EDGE_WEIGHT_SUM + plan.edge_dim
-    index = tl.program_id(0) * tl.full((1, 1, 1), fields, tl.int64) + field
-    total = load_rows(sums, index, index >= 0, plan) + tl.sum(values, 1, keep_dims=True)
-    tl.debug_barrier()  # several threads may read an element that one of them writes
-    store_rows(sums, index, index >= 0, total, plan)
-
-
-@triton.jit(do_not_specialize=["targets"])
-def summarise(buffers: Tile, targets: Tile, plan: tl.constexpr) -> None:
-    d_bias = zero_rows(plan)
-    block = tl.program_id(0).to(tl.int64)
-    while block * plan.tile_rows < targets:
-        row = row_lanes(block, plan)
-        exists = row < targets
-        grad = load_rows(buffers.grad, row, exists, plan)
-        d_bias += grad
-        delta = over_channels(grad * load_rows(buffers.out, row, exists, plan))
-        if buffers.pull_total is not None:
-            delta += load_heads(buffers.pull_total, row, exists, plan)
-        top = load_heads(buffers.stats, row * STATS_FIELDS + TOP, exists, plan)
-        inverse = load_heads(buffers.stats, row * STATS_FIELDS + INVERSE, exists, plan)
-        if buffers.tilt is not None:
-            d_query = over_channels(grad * load_rows(buffers.tilt, row, exists, plan))
-            # A target without edges passes on no gradient, not even as inf * 0.
-            store_heads(buffers.d_query, row, exists, tl.where(inverse == 0, 0.0, d_query), plan)
-        if plan.score == "additive":
-            query = load_heads(buffers.query, row, exists, plan)
-            store_heads(buffers.summary, row * SUMMARY_FIELDS + TARGET_SCORE, exists, query, plan)
-        store_heads(buffers.summary, row * SUMMARY_FIELDS + TOP, exists, top, plan)
-        store_heads(buffers.summary, row * SUMMARY_FIELDS + INVERSE, exists, inverse, plan)
-        store_heads(buffers.summary, row * SUMMARY_FIELDS + DELTA, exists, delta, plan)
-        block += tl.num_programs(0)
-    if buffers.bias is not None:
-        _add_to_sums(buffers.sums, BIAS_SUM, d_bias, plan)
+def _store_share(tensors: Tile, share: tl.constexpr, values: Tile, config: tl.constexpr) -> None:
+    if share is not None:
+        row = tl.full((1, 1, 1), share, tl.int32) * tl.num_programs(0) + tl.program_id(0)
+        store(tensors.shares, row, row >= 0, tl.sum(values, 1, keep_dims=True), config.channels, config)
 
 
 @triton.jit
-def _load_target(buffers: Tile, target: Tile, live: Tile, plan: tl.constexpr) -> Tile:
-    grad = load_rows(buffers.grad, target, live, plan)
-    if plan.score == "additive":
-        query = load_heads(buffers.summary, target * SUMMARY_FIELDS + TARGET_SCORE, live, plan)
+def _load_grad(tensors: Tile, target: Tile, live: Tile, config: tl.constexpr) -> Tile:
+    """The gradient of a target's sum of messages. Where the output is by edge, it is in the messages themselves."""
+    if config.output == "concat":
+        grad = load(tensors.grad, target, live, config.channels, config)
+    elif config.output == "mean":
+        address, mask = locate(tensors.grad, target.to(tl.int64) * config.channels, live, 0, config.channels, config)
+        grad = tl.load(address, mask, other=0).to(tl.float32) * (1 / config.heads)
     else:
-        query = load_rows(buffers.query, target, live, plan)
-    top = load_heads(buffers.summary, target * SUMMARY_FIELDS + TOP, live, plan)
-    inverse = load_heads(buffers.summary, target * SUMMARY_FIELDS + INVERSE, live, plan)
-    delta = load_heads(buffers.summary, target * SUMMARY_FIELDS + DELTA, live, plan)
-    return query, grad, top, inverse, delta
+        grad = zeros(1, config) + 1
+    return grad
+
+
+@triton.jit(do_not_specialize=["rows"])
+def backward_preprocess(tensors: Tile, rows: Tile, config: tl.constexpr, bias_share: tl.constexpr) -> None:
+    """Puts what an edge needs of its target in `summary`, and takes the gradients that need no walk."""
+    call, d_bias = begin(tensors, 0, 0.0, 0, 0.0, config), zeros(config.message_channels, config)
+    block = tl.program_id(0).to(tl.int64)
+    while block * config.tile_rows < rows:
+        row = row_lanes(block, config)
+        exists = row < rows
+        grad = _load_grad(tensors, row, exists, config)
+        d_bias += grad
+        if config.softmax:
+            row_max, inv_sum = load_stats(tensors, row, exists, config)
+            delta = over_channels(grad * load(tensors.out, row, exists, config.message_channels, config))
+            query = delta
+            if config.score_channels == 1:
+                query = load_query(tensors, call, row, exists, config)
+            address, mask = locate_pairs(tensors.summary, row, exists, 2, config)
+            tl.store(address, pack(row_max, inv_sum), mask)
+            tl.store(address + 1, pack(delta, query), mask)
+        if tensors.dout_dscore is not None:
+            d_query = over_channels(grad * load(tensors.dout_dscore, row, exists, config.message_channels, config))
+            is_empty = tl.load(tensors.ptr + row, exists) == tl.load(tensors.ptr + row + 1, exists)
+            store(tensors.d_query, row, exists, tl.where(is_empty, 0.0, d_query), 1, config)  # not even inf * 0
+        block += tl.num_programs(0)
+    _store_share(tensors, bias_share, d_bias, config)
 
 
 @triton.jit
-def _unproject_edges(
-    buffers: Tile, d_rows: Tile, d_weight: Tile, position: Tile, live: Tile, slots: Tile, plan: tl.constexpr
+def _load_target(tensors: Tile, call: Tile, target: Tile, live: Tile, config: tl.constexpr) -> Tile:
+    grad = _load_grad(tensors, target, live, config)
+    row_max, inv_sum, delta = grad, grad, grad  # read only with a softmax
+    if config.softmax:
+        address, mask = locate_pairs(tensors.summary, target, live, 2, config)
+        row_max, inv_sum = unpack(tl.load(address, mask, other=0), tl.float32)
+        delta, query = unpack(tl.load(address + 1, mask, other=0), tl.float32)
+    if not config.softmax or config.score_channels > 1:
+        query = load_query(tensors, call, target, live, config)
+    return query, grad, row_max, inv_sum, delta
+
+
+@triton.jit
+def _differentiate(
+    tensors: Tile,
+    call: Tile,
+    edge: Tile,
+    term: Tile,
+    source: Tile,
+    target: Tile,
+    row: Tile,
+    exists: Tile,
+    config: tl.constexpr,
 ) -> Tile:
-    """Backward through the edge projection. `d_edge` has one slab for each group of heads."""
-    updated = ()
-    for feature in tl.static_range(len(d_weight)):
-        updated += (tl.fma(d_rows, load_feature(buffers, position, live, feature, plan), d_weight[feature]),)
-        if buffers.d_edge is not None:
-            d_feature = over_channels(d_rows * load_parameter(buffers.edge_weight, feature, plan))
-            index = (tl.program_id(1).to(tl.int64) * slots + position) * plan.edge_dim + feature
-            tl.store(buffers.d_edge + index, tl.sum(d_feature, 0, keep_dims=True), live)
-    return updated
+    """An edge's weight, and its shares of the gradients of its key, its query and `att`.
+
+    Its own gradients go to `row` of `d_edge` and `d_edge_logits`, if those are given.
+    """
+    _node, edge_id, live = edge
+    query, grad, row_max, inv_sum, delta = target
+    weight, key, message, kept = score_edge(tensors, call, edge, term, source, query, config)
+    if config.output == "edges":
+        d_logit = kept * load(tensors.grad, edge_id, live, 1, config)
+    else:
+        d_logit = kept * over_channels(grad * message)
+    if config.softmax:
+        weight = recompute_weight(weight, row_max, inv_sum)
+        d_logit = weight * (d_logit - delta)
+    weight, d_logit = weight * kept, tl.where(live, d_logit, 0.0)
+
+    d_key = zeros(config.score_channels, config)
+    d_query, d_att = d_key, d_key
+    if config.score is not None:
+        d_key, d_query, d_att = config.score.derivative(d_logit, key, query, call[ATT], call[CONSTANT], config.score)
+    if tensors.d_edge is not None:
+        d_edge = d_key
+        if config.edge_in_message:
+            d_edge = tl.fma(weight, grad, d_key)
+        store(tensors.d_edge, row, exists, d_edge, config.score_channels, config)
+    if tensors.d_edge_logits is not None:
+        store(tensors.d_edge_logits, row, exists, d_logit, 1, config)
+    return weight, d_key, d_query, d_att
 
 
-@triton.jit(do_not_specialize=["rows", "slots", "threshold"])
+@triton.jit
+def _finish_source(
+    tensors: Tile, call: Tile, row: Tile, exists: Tile, value: Tile, sums: Tile, config: tl.constexpr
+) -> Tile:
+    """Passes the gradients of a key and a query that were made from the value on to it, and to what made them."""
+    d_value, d_key, d_att, d_att_target = sums
+    if tensors.att_source is not None:
+        d_value = tl.fma(d_key, call[ATT_SOURCE], d_value)
+        d_att = tl.fma(d_key, value, d_att)
+    if tensors.query is None and tensors.d_query is not None:
+        d_query = load(tensors.d_query, row, exists, config.score_channels, config)
+        if tensors.att_target is not None:
+            d_att_target = tl.fma(d_query, value, d_att_target)
+            d_query = d_query * call[ATT_TARGET]
+        d_value += d_query
+    if tensors.d_value is not None:
+        store(tensors.d_value, row, exists, d_value, config.channels, config)
+    if tensors.d_key is not None:
+        store(tensors.d_key, row, exists, d_key, config.score_channels, config)
+    return d_att, d_att_target
+
+
+@triton.jit(do_not_specialize=["rows", "tails", "edges", "threshold"])
 def backpropagate(
-    buffers: Tile,
+    tensors: Tile,
     rows: Tile,
-    slots: Tile,
-    slope: Tile,
+    tails: Tile,
+    edges: Tile,
+    constant: Tile,
     threshold: Tile,
     kept_scale: Tile,
-    plan: tl.constexpr,
-    tails: tl.constexpr,
+    config: tl.constexpr,
     by_source: tl.constexpr,
+    att_share: tl.constexpr,
+    att_target_share: tl.constexpr,
 ) -> None:
-    additive: tl.constexpr = plan.score == "additive"
-    att = load_att(buffers, plan)
-    partial, heads = buffers.partial, partial_heads(buffers.partial, slots, plan)
-    d_att, d_att_target = zero_rows(plan), zero_rows(plan)
-    d_weight = ()
-    for _feature in tl.static_range(tl.constexpr(plan.edge_dim)):
-        d_weight += (zero_rows(plan),)
-    if tails:
-        pieces = count_chunks(slots, plan)
-    else:
-        pieces = rows
+    """By target it gives the query's gradient, and by source all the others. `d_own` is that of the row's query or key.
+
+    `att_share` is that of `att` or `att_source`: no score has both.
+    """
+    call = begin(tensors, edges, constant, threshold, kept_scale, config)
+    key_is_value: tl.constexpr = tensors.key is None and tensors.att_source is None
+    has_own: tl.constexpr = not by_source or tensors.d_key is not None or tensors.att_source is not None
+    sums_att: tl.constexpr = att_share is not None and tensors.att is not None
+    d_att, d_att_target = zeros(config.channels, config), zeros(config.channels, config)
 
     block = tl.program_id(0).to(tl.int64)
-    while block * plan.tile_rows < pieces:
-        row, exists, start, length, tail_pieces = find_pieces(buffers.ptr, block, rows, plan, tails)
+    blocks = tl.where(tails != 0, tl.num_programs(0), (rows.to(tl.int64) + config.tile_rows - 1) // config.tile_rows)
+    while block < blocks:
+        row, exists, start, length, tail = find_splits(tensors, block, rows, tails, config)
+        # An empty row reads as zero, so that nothing infinite in it meets the zeros of masked-off edges.
         if by_source:
-            own = load_source(buffers, att, row, exists, plan)
+            own = load_source(tensors, call, row, exists if tensors.att_target is not None else length > 0, config)
         else:
-            own = _load_target(buffers, row, exists, plan)
-        d_value = zero_rows(plan)
-        if additive:  # the gradient of the row's own key or query
-            d_own = zero_heads(plan)
-        else:
-            d_own = zero_rows(plan)
+            own = _load_target(tensors, call, row, length > 0, config)
+        d_value, d_own = zeros(config.channels, config), zeros(config.score_channels, config)
 
-        step, steps = 0, tl.max(length)
+        step, steps, ahead = 0, tl.max(length), load_entries(tensors, start, length, 0, config)
         while step < steps:
-            edges = load_entries(buffers.entries, start, length, step, plan)
+            taken, ahead = take_step(tensors, ahead, start, length, step, config)
             if by_source:
-                others = [_load_target(buffers, edge[0], edge[2], plan) for edge in edges]
+                others = [_load_target(tensors, call, edge[0], edge[2], config) for edge in taken]
             else:
-                others = [load_source(buffers, att, edge[0], edge[2], plan) for edge in edges]
-            for k in tl.static_range(len(edges)):
-                _other, position, live = edges[k]
+                others = [load_source(tensors, call, edge[0], edge[2], config) for edge in taken]
+            terms = load_edge_terms(tensors, call, taken, config)
+            for k in tl.static_range(len(taken)):
+                edge = taken[k]
                 if by_source:
-                    key, value = own
-                    query, grad, top, inverse, delta = others[k]
+                    source, target = own, others[k]
                 else:
-                    key, value = others[k]
-                    query, grad, top, inverse, delta = own
-                logit, inner, message = score(buffers, query, key, value, att, position, live, slope, plan)
-                weight = recompute_weight(logit, top, inverse)
-                kept = weight * dropout_factor(buffers, position, threshold, kept_scale, plan)
-                d_logit = kept * over_channels(grad * message) - weight * delta
-                if buffers.pull is not None:
-                    d_logit += load_heads(buffers.pull, position, live, plan)
-                d_logit = tl.where(live, d_logit, 0.0)
-                d_query, d_key = score_gradient(d_logit, inner, query, att, slope, plan)
-
-                if by_source:
-                    d_value = tl.fma(kept, grad, d_value)
-                    if plan.score == "gatv2":
-                        d_value += d_key
-                        d_att += tl.where(live, d_logit * leaky_relu(inner, slope), 0.0)
-                    else:
-                        d_own += d_key
-                    d_edge = d_key
-                    if plan.score == "dot":
-                        d_edge = tl.fma(kept, grad, d_key)
-                    if plan.edge == "features":
-                        d_weight = _unproject_edges(buffers, d_edge, d_weight, position, live, slots, plan)
-                    elif buffers.d_edge is not None:
-                        if plan.edge == "rows":
-                            store_rows(buffers.d_edge, position, live, d_edge, plan)
-                        elif plan.edge == "score":
-                            store_heads(buffers.d_edge, position, live, d_edge, plan)
-                        else:
-                            store_heads(buffers.d_edge, position, live, d_logit, plan)
-                else:
+                    source, target = others[k], own
+                weight, d_key, d_query, d_att_term = _differentiate(
+                    tensors, call, edge, terms[k], source, target, edge[1], edge[2], config
+                )
+                if not by_source:
                     d_own += d_query
-            step += plan.unroll
+                elif not key_is_value:
+                    d_own += d_key
+                elif config.score is not None:
+                    d_value += d_key
+                if config.output != "edges":
+                    d_value = tl.fma(weight, target[1], d_value)
+                if sums_att:
+                    d_att += d_att_term
+            step += config.unroll
 
         if tails:
-            chunk = start // plan.chunk
-            if by_source:
-                store_rows(partial, chunk * PARTIAL_ROWS, exists, d_value, plan)
-            if additive:
-                store_heads(heads, chunk * PARTIAL_HEADS, exists, d_own, plan)
-            else:
-                store_rows(partial, chunk * PARTIAL_ROWS + 1, exists, d_own, plan)
+            if tensors.d_value is not None:
+                store_partial(tensors, start, exists, d_value, D_VALUE, config.channels, config)
+            if has_own:
+                store_partial(tensors, start, exists, d_own, D_OWN, config.score_channels, config)
+            if sums_att:
+                store_partial(tensors, start, exists, d_att, D_ATT, config.channels, config)
         else:
-            step, steps = 0, tl.max(tail_pieces)
-            while step < steps:
-                chunks = tail_chunks(start, tail_pieces, step, plan)
-                for k in tl.static_range(len(chunks)):
-                    chunk, present = chunks[k]
-                    if by_source:
-                        d_value += load_rows(partial, chunk * PARTIAL_ROWS, present, plan)
-                    if additive:
-                        d_own += load_heads(heads, chunk * PARTIAL_HEADS, present, plan)
-                    else:
-                        d_own += load_rows(partial, chunk * PARTIAL_ROWS + 1, present, plan)
-                step += plan.unroll
-
+            slot = start + length
+            while tl.max(tail) > 0:
+                d_value += load_partial(tensors, slot, tail > 0, D_VALUE, config.channels, config)
+                d_own += load_partial(tensors, slot, tail > 0, D_OWN, config.score_channels, config)
+                if sums_att:
+                    d_att += load_partial(tensors, slot, tail > 0, D_ATT, config.channels, config)
+                slot += tl.minimum(tail, config.chunk)
+                tail -= tl.minimum(tail, config.chunk)
             if by_source:
-                if additive and buffers.att is not None:
-                    d_value += d_own * att
-                    d_att += d_own * own[1]
-                elif additive:
-                    store_heads(buffers.d_key, row, exists, d_own, plan)
-                elif plan.score == "dot":
-                    store_rows(buffers.d_key, row, exists, d_own, plan)
-                if buffers.att_target is not None:
-                    d_target_score = load_heads(buffers.d_query, row, exists, plan)
-                    d_value += d_target_score * load_parameter(buffers.att_target, 0, plan)
-                    d_att_target += d_target_score * own[1]
-                store_rows(buffers.d_value, row, exists, d_value, plan)
-            elif additive:
-                store_heads(buffers.d_query, row, exists, d_own, plan)
+                sums = d_value, d_own, d_att, d_att_target
+                d_att, d_att_target = _finish_source(tensors, call, row, exists, own[1], sums, config)
             else:
-                store_rows(buffers.d_query, row, exists, d_own, plan)
+                store(tensors.d_query, row, exists, d_own, config.score_channels, config)
         block += tl.num_programs(0)
 
-    if by_source:
-        if buffers.att is not None:
-            _add_to_sums(buffers.sums, ATT_SUM, d_att, plan)
-        if buffers.att_target is not None:
-            _add_to_sums(buffers.sums, ATT_TARGET_SUM, d_att_target, plan)
-        for feature in tl.static_range(len(d_weight)):
-            _add_to_sums(buffers.sums, EDGE_WEIGHT_SUM + feature, d_weight[feature], plan)
+    if tails == 0:
+        _store_share(tensors, att_share, d_att, config)
+        _store_share(tensors, att_target_share, d_att_target, config)
+
+
+@triton.jit(do_not_specialize=["first", "stop", "flipped", "edges", "threshold"])
+def edge_gradients(
+    tensors: Tile,
+    first: Tile,
+    stop: Tile,
+    flipped: Tile,
+    edges: Tile,
+    constant: Tile,
+    threshold: Tile,
+    kept_scale: Tile,
+    config: tl.constexpr,
+) -> None:
+    """The edges' own gradients for a range of ids, of which `first` goes to row 0."""
+    call = begin(tensors, edges, constant, threshold, kept_scale, config)
+    edge, node, exists = edges_by_id(tensors, call, first, stop, flipped, config)
+    source = load_source(tensors, call, edge[0], edge[2], config)
+    target = _load_target(tensors, call, node, edge[2], config)
+    term = load_edge_terms(tensors, call, (edge,), config)[0]
+    _differentiate(tensors, call, edge, term, source, target, edge[1] - first, exists, config)

@@ -1,67 +1,86 @@
-"""Launch shapes, picked by rule. `python -m benchmarks.gpu --sweep` times the alternatives."""
+"""What a kernel is compiled for. Launch shapes follow a rule, and `python -m benchmarks.gpu` sweeps its knobs."""
 
 import functools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 
-from gat_sparse.backends.interface import Spec
+from gat_sparse.backends.triton.score import JitScore
 
 WARP = 32
+SPLIT_ROWS, SPLIT_HEADS = 3, 3  # the fields of a split's partial result: rows, and then values by head
 
 
 class Tuning(NamedTuple):
-    chunk: int = 128  # rows with more edges are split between programs
+    chunk: int = 128  # rows with more edges are split between programs; a power of two
     unroll: int = 4  # edges of one row that a program loads at once
-    lane_bytes: int = 16  # bytes of a feature row that one thread holds
+    prefetch: int = 1  # whether a step loads the next step's entries
+    lane_channels: int = 4  # channels of a row that one thread holds, whatever their dtype
     warps: int = 1
-    programs: int = 16384  # cap for kernels that keep a share of the parameter gradients per program
-
-
-@dataclass(frozen=True, eq=False)  # hashed at every launch, so by identity
-class Plan:
-    """A kernel's compile-time constants. Tiles are [tile_heads, tile_rows, tile_channels]."""
-
-    score: str
-    edge: str
-    heads: int
-    channels: int
-    edge_dim: int
-    dot_scale: float
-    unroll: int
-    tile_rows: int
-    tile_heads: int
-    tile_channels: int
-    head_groups: int
-    chunk: int
-    warps: int
-    programs: int
+    programs: int = 16384  # cap for kernels that keep a share of the parameters' gradients per program
 
 
 TUNING = Tuning()
 
 
+@dataclass(frozen=True, eq=False)  # hashed at every launch, so by identity; Triton's disk cache reads the repr
+class Config:
+    """Tiles are [tile_heads, tile_rows, tile_channels]. A kernel learns the rest from which tensors it is given."""
+
+    heads: int
+    channels: int
+    score_channels: int
+    message_channels: int
+
+    tile_heads: int
+    tile_rows: int
+    tile_channels: int
+    lane_channels: int
+    head_groups: int
+    warps: int
+    programs: int
+    unroll: int
+    prefetch: bool
+    chunk: int
+    split_size: int
+
+    score: JitScore | None
+    output: str
+    softmax: bool
+    loops: bool = False
+    edge_in_message: bool = False
+    features: int = 0  # if edge features are an operand, how many
+
+
 @functools.cache
-def make_plan(spec: Spec, item_bytes: int, tuning: Tuning) -> Plan:
-    channels = triton.next_power_of_2(spec.channels)
-    per_thread = max(1, tuning.lane_bytes // item_bytes)
-    warps = min(16, max(tuning.warps, channels // (2 * WARP * per_thread)))
+def configure(tuning: Tuning, heads: int, channels: int, score: JitScore | None, output: str, **rest: Any) -> Config:
+    tile_channels = triton.next_power_of_2(channels)
+    warps = min(16, max(tuning.warps, tile_channels // (2 * WARP * tuning.lane_channels)))
     # A thread can load several channels at once only if every head starts at a multiple of that many.
-    lanes = warps * WARP * math.gcd(per_thread, spec.channels)
-    heads = min(triton.next_power_of_2(spec.heads), max(1, lanes // channels))
-    head_groups = triton.cdiv(spec.heads, heads)
-    return Plan(
-        *spec,
-        dot_scale=spec.channels**-0.5,
-        unroll=tuning.unroll,
-        tile_rows=min(warps * WARP // 2, max(1, lanes // (heads * channels))),
-        tile_heads=heads,
-        tile_channels=channels,
+    lane_channels = math.gcd(tuning.lane_channels, channels)
+    lanes = warps * WARP * lane_channels
+    tile_heads = min(triton.next_power_of_2(heads), max(1, lanes // tile_channels))
+    head_groups = triton.cdiv(heads, tile_heads)
+    return Config(
+        heads=heads,
+        channels=channels,
+        score_channels=1 if score is not None and score.per_head else channels,
+        message_channels=1 if output == "edges" else channels,
+        tile_heads=tile_heads,
+        tile_rows=min(warps * WARP // 2, max(1, lanes // (tile_heads * tile_channels))),
+        tile_channels=tile_channels,
+        lane_channels=lane_channels,
         head_groups=head_groups,
-        # Wide rows get longer chunks, so that their partial sums stay a few bytes an edge.
-        chunk=tuning.chunk * max(1, spec.heads * spec.channels // 128),
         warps=warps,
         programs=max(1, tuning.programs // (head_groups * warps)),
+        unroll=tuning.unroll,
+        prefetch=bool(tuning.prefetch),
+        # Wide rows get longer chunks, so that their partial results stay a few bytes an edge.
+        chunk=tuning.chunk * triton.next_power_of_2(triton.cdiv(heads * channels, 128)),
+        split_size=triton.cdiv(heads * (SPLIT_ROWS * channels + SPLIT_HEADS), 8) * 8,
+        score=score,
+        output=output,
+        **rest,
     )

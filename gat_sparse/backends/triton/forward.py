@@ -3,166 +3,189 @@
 import triton
 import triton.language as tl
 
-from gat_sparse.backends import interface
-from gat_sparse.backends.triton.pieces import (
-    PARTIAL_HEADS,
-    PARTIAL_ROWS,
-    find_pieces,
-    load_entries,
-    partial_heads,
-    tail_chunks,
+from gat_sparse.backends.triton.edge import (
+    ATT,
+    CONSTANT,
+    begin,
+    edges_by_id,
+    exp,
+    load_edge_terms,
+    load_query,
+    load_source,
+    load_stats,
+    locate_pairs,
+    recompute_weight,
+    score_edge,
 )
-from gat_sparse.backends.triton.scores import dropout_factor, load_att, load_query, load_source, recompute_weight, score
-from gat_sparse.backends.triton.tiles import (
-    Tile,
-    load_heads,
-    load_parameter,
-    load_rows,
-    store_heads,
-    store_rows,
-    zero_heads,
-    zero_rows,
-)
+from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, store_partial, take_step
+from gat_sparse.backends.triton.tiles import Tile, load, load_parameter, pack, store, zeros
 
-TOP = tl.constexpr(interface.TOP)
-INVERSE = tl.constexpr(interface.INVERSE)
-STATS_FIELDS = tl.constexpr(interface.STATS_FIELDS)
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # finite, so a row of -inf logits gets weights of zero
+OUT, D_OUT, _, ROW_MAX, TOTAL, D_TOTAL = map(tl.constexpr, range(6))  # the fields of a partial result
 
 
 @triton.jit
-def _absorb(state: Tile, terms: Tile, tilts: tl.constexpr) -> Tile:
+def _absorb(state: Tile, terms: Tile, config: tl.constexpr) -> Tile:
     """Steps of the running softmax. The state and each term are a logit, then four sums relative to it.
 
-    The sums are of weights and of weighted messages, then of the same two over the edges on the positive
-    side of the LeakyReLU, which give `tilt`. A term's two rows are each a factor and a row.
+    The sums are of weights and of weighted messages, then the derivatives of those two by the query, which
+    give `dout_dscore`. A term's two rows are each a factor and a row. Without a softmax, only the rows count.
     """
-    old_top, total, out, positive_total, positive_out = state
-    top = old_top
+    row_max, total, out, d_total, d_out = state
+    if config.softmax:
+        old_max = row_max
+        for k in tl.static_range(len(terms)):
+            row_max = tl.maximum(row_max, terms[k][0])
+        fade = exp(old_max - row_max)
+        total, out, d_total, d_out = total * fade, out * fade, d_total * fade, d_out * fade
     for k in tl.static_range(len(terms)):
-        top = tl.maximum(top, terms[k][0])
-    fade = tl.exp(old_top - top)
-    total, out = total * fade, out * fade
-    if tilts:
-        positive_total, positive_out = positive_total * fade, positive_out * fade
-    for k in tl.static_range(len(terms)):
-        logit, count, row, positive_count, positive_row = terms[k]
-        weight = tl.exp(logit - top)
-        total += weight * count
+        logit, count, row, d_count, d_row = terms[k]
+        weight = 1.0
+        if config.softmax:
+            weight = exp(logit - row_max)
+            total += weight * count
+            d_total += weight * d_count
         out = tl.fma(weight * row[0], row[1], out)
-        if tilts:
-            positive_total += weight * positive_count
-            positive_out = tl.fma(weight * positive_row[0], positive_row[1], positive_out)
-    return top, total, out, positive_total, positive_out
+        d_out = tl.fma(weight * d_row[0], d_row[1], d_out)
+    return row_max, total, out, d_total, d_out
 
 
 @triton.jit
-def _load_piece(partial: Tile, heads: Tile, chunk: Tile, live: Tile, plan: tl.constexpr, tilts: tl.constexpr) -> Tile:
-    top = tl.where(live, load_heads(heads, chunk * PARTIAL_HEADS, live, plan), float("-inf"))
-    total = load_heads(heads, chunk * PARTIAL_HEADS + 1, live, plan)
-    out = load_rows(partial, chunk * PARTIAL_ROWS, live, plan)
-    positive_total, positive_out = total, out  # not read unless `tilts`
-    if tilts:
-        positive_total = load_heads(heads, chunk * PARTIAL_HEADS + 2, live, plan)
-        positive_out = load_rows(partial, chunk * PARTIAL_ROWS + 1, live, plan)
-    return top, total, (1.0, out), positive_total, (1.0, positive_out)
+def _term_of_edge(
+    tensors: Tile, call: Tile, edge: Tile, term: Tile, source: Tile, query: Tile, config: tl.constexpr
+) -> Tile:
+    logit, key, message, kept = score_edge(tensors, call, edge, term, source, query, config)
+    if tensors.messages is not None:
+        message = load(tensors.messages, edge[1], edge[2], 1, config)
+    slope = 0.0
+    if tensors.dout_dscore is not None:
+        slope = config.score.derivative(zeros(1, config) + 1, key, query, call[ATT], call[CONSTANT], config.score)[1]
+    factor = kept
+    if not config.softmax:
+        factor = kept * logit
+    return logit, 1.0, (factor, message), slope, (kept * slope, message)
 
 
-@triton.jit(do_not_specialize=["rows", "slots", "threshold"])
+@triton.jit
+def _store_split(tensors: Tile, slot: Tile, live: Tile, state: Tile, config: tl.constexpr) -> None:
+    row_max, total, out, d_total, d_out = state
+    store_partial(tensors, slot, live, row_max, ROW_MAX, 1, config)
+    store_partial(tensors, slot, live, total, TOTAL, 1, config)
+    if tensors.out is not None or tensors.result is not None:
+        store_partial(tensors, slot, live, out, OUT, config.message_channels, config)
+    if tensors.dout_dscore is not None:
+        store_partial(tensors, slot, live, d_total, D_TOTAL, 1, config)
+        store_partial(tensors, slot, live, d_out, D_OUT, config.message_channels, config)
+
+
+@triton.jit
+def _term_of_split(tensors: Tile, slot: Tile, live: Tile, config: tl.constexpr) -> Tile:
+    """A field that was not stored feeds only what is not stored."""
+    row_max = tl.where(live, load_partial(tensors, slot, live, ROW_MAX, 1, config), float("-inf"))
+    total = load_partial(tensors, slot, live, TOTAL, 1, config)
+    d_total = load_partial(tensors, slot, live, D_TOTAL, 1, config)
+    out = load_partial(tensors, slot, live, OUT, config.message_channels, config)
+    d_out = load_partial(tensors, slot, live, D_OUT, config.message_channels, config)
+    return row_max, total, (1.0, out), d_total, (1.0, d_out)
+
+
+@triton.jit
+def _finish(tensors: Tile, row: Tile, exists: Tile, is_empty: Tile, state: Tile, config: tl.constexpr) -> None:
+    row_max, total, out, d_total, d_out = state
+    if config.softmax:
+        if tensors.edge_logits is not None or config.score is None:
+            is_empty = total == 0  # otherwise a row of -inf logits is an overflow, and gives NaN
+        inv_sum = tl.where(is_empty, 0.0, 1 / total)
+        out *= inv_sum
+        d_out = (d_out - d_total * out) * inv_sum
+        if tensors.stats is not None:
+            address, mask = locate_pairs(tensors.stats, row, exists, 1, config)
+            tl.store(address, pack(row_max, inv_sum), mask)
+    if tensors.out is not None:
+        store(tensors.out, row, exists, out, config.message_channels, config)
+    if tensors.dout_dscore is not None:
+        store(tensors.dout_dscore, row, exists, d_out, config.message_channels, config)
+    if tensors.result is not None:
+        if tensors.bias is not None:
+            out += load_parameter(tensors.bias, 0, config)
+        store(tensors.result, row, exists, out, config.message_channels, config)
+
+
+@triton.jit(do_not_specialize=["rows", "tails", "edges", "threshold"])
 def aggregate(
-    buffers: Tile,
+    tensors: Tile,
     rows: Tile,
-    slots: Tile,
-    slope: Tile,
+    tails: Tile,
+    edges: Tile,
+    constant: Tile,
     threshold: Tile,
     kept_scale: Tile,
-    plan: tl.constexpr,
-    tails: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
-    row, exists, start, length, tail_pieces = find_pieces(buffers.ptr, tl.program_id(0), rows, plan, tails)
-    if buffers.att_target is not None:
-        query = load_source(buffers, load_parameter(buffers.att_target, 0, plan), row, exists, plan)[0]
-        if not tails:
-            store_heads(buffers.query, row, exists, query, plan)
-    else:
-        query = load_query(buffers, row, exists, plan)
-    att = load_att(buffers, plan)
-    tilts: tl.constexpr = buffers.tilt is not None
-    state = zero_heads(plan) + LOWEST, zero_heads(plan), zero_rows(plan), zero_heads(plan), zero_rows(plan)
+    """Sums weighted messages by target. They come from the values, or from `messages`, which has one an edge and head."""
+    call = begin(tensors, edges, constant, threshold, kept_scale, config)
+    row, exists, start, length, tail = find_splits(tensors, tl.program_id(0), rows, tails, config)
+    query = load_query(tensors, call, row, length > 0, config)
+    sums, row_sums = zeros(1, config), zeros(config.message_channels, config)
+    state = sums + LOWEST, sums, row_sums, sums, row_sums
 
-    step, steps = 0, tl.max(length)
+    step, steps, ahead = 0, tl.max(length), load_entries(tensors, start, length, 0, config)
     while step < steps:
-        edges = load_entries(buffers.entries, start, length, step, plan)
-        sources = [load_source(buffers, att, edge[0], edge[2], plan) for edge in edges]
-        terms = ()
-        for k in tl.static_range(len(edges)):
-            _source, position, live = edges[k]
-            key, value = sources[k]
-            logit, inner, message = score(buffers, query, key, value, att, position, live, slope, plan)
-            kept = dropout_factor(buffers, position, threshold, kept_scale, plan)
-            positive = tl.where(inner > 0, 1.0, 0.0)
-            terms += ((logit, 1.0, (kept, message), positive, (kept * positive, message)),)
-        state = _absorb(state, terms, tilts)
-        step += plan.unroll
+        taken, ahead = take_step(tensors, ahead, start, length, step, config)
+        if tensors.messages is not None:  # new loops have none
+            taken = [(edge[0], edge[1], edge[2] & (edge[1] < edges)) for edge in taken]
+        sources = [load_source(tensors, call, edge[0], edge[2], config) for edge in taken]
+        edge_terms, terms = load_edge_terms(tensors, call, taken, config), ()
+        for k in tl.static_range(len(taken)):
+            terms += (_term_of_edge(tensors, call, taken[k], edge_terms[k], sources[k], query, config),)
+        state = _absorb(state, terms, config)
+        step += config.unroll
 
-    partial, heads = buffers.partial, partial_heads(buffers.partial, slots, plan)
     if tails:
-        top, total, out, positive_total, positive_out = state
-        chunk = start // plan.chunk
-        store_heads(heads, chunk * PARTIAL_HEADS, exists, top, plan)
-        store_heads(heads, chunk * PARTIAL_HEADS + 1, exists, total, plan)
-        store_rows(partial, chunk * PARTIAL_ROWS, exists, out, plan)
-        if tilts:
-            store_heads(heads, chunk * PARTIAL_HEADS + 2, exists, positive_total, plan)
-            store_rows(partial, chunk * PARTIAL_ROWS + 1, exists, positive_out, plan)
+        _store_split(tensors, start, exists, state, config)
     else:
-        step, steps = 0, tl.max(tail_pieces)
-        while step < steps:
-            chunks = tail_chunks(start, tail_pieces, step, plan)
-            pieces = [_load_piece(partial, heads, chunk[0], chunk[1], plan, tilts) for chunk in chunks]
-            state = _absorb(state, pieces, tilts)
-            step += plan.unroll
-
-        top, total, out, positive_total, positive_out = state
-        inverse = 1 / tl.where(total == 0, float("inf"), total)
-        out = out * inverse
-        if buffers.stats is not None:
-            store_heads(buffers.stats, row * STATS_FIELDS + TOP, exists, top, plan)
-            store_heads(buffers.stats, row * STATS_FIELDS + INVERSE, exists, inverse, plan)
-        if buffers.out is not None:
-            store_rows(buffers.out, row, exists, out, plan)
-        if tilts:
-            tilt = (positive_out - positive_total * out) * (inverse * (1 - slope))
-            store_rows(buffers.tilt, row, exists, tilt, plan)
-        if buffers.bias is not None:
-            out = out + load_parameter(buffers.bias, 0, plan)
-        store_rows(buffers.result, row, exists, out, plan)
+        slot = start + length
+        while tl.max(tail) > 0:
+            state = _absorb(state, (_term_of_split(tensors, slot, tail > 0, config),), config)
+            slot += tl.minimum(tail, config.chunk)
+            tail -= tl.minimum(tail, config.chunk)
+        _finish(tensors, row, exists, length == 0, state, config)
 
 
-@triton.jit(do_not_specialize=["rows", "slots", "threshold"])
-def weigh(
-    buffers: Tile,
-    rows: Tile,
-    slots: Tile,
-    slope: Tile,
+@triton.jit(do_not_specialize=["first", "stop", "flipped", "edges", "threshold"])
+def attention_weights(
+    tensors: Tile,
+    first: Tile,
+    stop: Tile,
+    flipped: Tile,
+    edges: Tile,
+    constant: Tile,
     threshold: Tile,
     kept_scale: Tile,
-    plan: tl.constexpr,
-    tails: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
-    row, exists, start, length, _tail_pieces = find_pieces(buffers.ptr, tl.program_id(0), rows, plan, tails)
-    query = load_query(buffers, row, exists, plan)
-    att = load_att(buffers, plan)
-    top = load_heads(buffers.stats, row * STATS_FIELDS + TOP, exists, plan)
-    inverse = load_heads(buffers.stats, row * STATS_FIELDS + INVERSE, exists, plan)
-    step, steps = 0, tl.max(length)
-    while step < steps:
-        edges = load_entries(buffers.entries, start, length, step, plan)
-        sources = [load_source(buffers, att, edge[0], edge[2], plan) for edge in edges]
-        for k in tl.static_range(len(edges)):
-            _source, position, live = edges[k]
-            key, value = sources[k]
-            logit = score(buffers, query, key, value, att, position, live, slope, plan)[0]
-            kept = dropout_factor(buffers, position, threshold, kept_scale, plan)
-            store_heads(buffers.attention, position, live, recompute_weight(logit, top, inverse) * kept, plan)
-        step += plan.unroll
+    call = begin(tensors, edges, constant, threshold, kept_scale, config)
+    edge, target, _exists = edges_by_id(tensors, call, first, stop, flipped, config)
+    node, edge_id, live = edge
+    source, query = load_source(tensors, call, node, live, config), load_query(tensors, call, target, live, config)
+    term = load_edge_terms(tensors, call, (edge,), config)[0]
+    weight, _key, _message, kept = score_edge(tensors, call, edge, term, source, query, config)
+    if config.softmax:
+        row_max, inv_sum = load_stats(tensors, target, live, config)
+        weight = recompute_weight(weight, row_max, inv_sum)
+    store(tensors.result, edge_id, live, weight * kept, 1, config)
+
+
+@triton.jit(do_not_specialize=["count"])
+def average_heads(
+    tensors: Tile, count: tl.int64, heads: tl.constexpr, channels: tl.constexpr, block: tl.constexpr
+) -> None:
+    """A row's heads can be in different programs of `aggregate`."""
+    cell = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
+    first, total = tensors.out + cell // channels * (heads * channels) + cell % channels, tl.zeros((block,), tl.float32)
+    for head in range(heads):
+        total += tl.load(first + head * channels, cell < count, other=0)
+    total /= heads
+    if tensors.bias is not None:
+        total += tl.load(tensors.bias + cell % channels)
+    tl.store(tensors.result + cell, total, cell < count)

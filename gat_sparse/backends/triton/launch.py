@@ -1,54 +1,70 @@
-"""The one place where kernels are started.
+"""The one place where kernels are built and started.
 
 On small graphs a step is bound by the host, and Triton's dispatch costs several times the launch itself.
-So only the first launch of each variant goes through it; later ones go straight to the compiled kernel.
+So it only builds each variant, and launches go straight to the compiled kernel.
 """
 
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
-_compiled: dict[tuple[Any, ...], Any] = {}
+from gat_sparse import private
+from gat_sparse.backends.interface import KernelError
+
+_built: dict[tuple[Any, ...], Any] = {}
 
 
 def launch(
     kernel: Any,
     grid: tuple[int, int],
-    tensors: tuple[Tensor | None, ...],
+    tensors: Any,
     numbers: tuple[float, ...],
-    constants: tuple[Any, ...] = (),
+    constants: tuple[Any, ...],
     warps: int = 4,
 ) -> None:
-    """Runs `kernel(tensors, *numbers, *constants)` on the current stream of the first tensor's device.
+    """Runs `kernel(*tensors, *numbers, *constants)` on the current stream of the first tensor's device.
 
-    The kernel must name its integers in `do_not_specialize`, and each number must keep its type.
+    A named tuple of tensors is one argument. It may hold None, and the rest must be `aligned`. A variant is known by
+    its dtypes and constants alone, so the kernel must name any other tensor, and each integer, in `do_not_specialize`.
     """
     if not grid[0]:
         return
-    assert tensors[0] is not None
     device = tensors[0].get_device()
-    if device >= 0 and device != torch._C._cuda_getDevice():
+    if device >= 0 and device != private.current_device():
         with torch.cuda.device(device):
             return launch(kernel, grid, tensors, numbers, constants, warps)
 
-    # All that Triton specialises on: dtypes, absent tensors, 16-byte alignment and 64-bit integers.
+    is_named = type(tensors) is not tuple
+    variant = kernel.fn, device, warps, constants, *[None if tensor is None else tensor.dtype for tensor in tensors]
+    compiled = _built.get(variant)
+    if compiled is None:
+        arguments = *((tensors,) if is_named else tensors), *numbers, *constants
+        if not isinstance(kernel, triton.JITFunction):  # TRITON_INTERPRET=1
+            return kernel[grid](*arguments)
+        compiled = _built[variant] = build(kernel, arguments, warps)
     addresses = tuple([None if tensor is None else tensor.data_ptr() for tensor in tensors])
-    dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-    misaligned = [k for k, address in enumerate(addresses) if address and address & 15]
-    wide = [k for k, number in enumerate(numbers) if number >= 2**31]
-    variant = kernel.fn, device, warps, constants, tuple(misaligned), tuple(wide), *dtypes
-    compiled = _compiled.get(variant)
-    if compiled is None:  # and always in the interpreter, which returns nothing
-        _compiled[variant] = dispatch(kernel, grid, tensors, *numbers, *constants, warps=warps)
-    else:
-        compiled[*grid, 1](addresses, *numbers, *constants, stream=torch._C._cuda_getCurrentRawStream(device))
+    stream = private.current_stream_handle(device)
+    compiled[*grid, 1](*((addresses,) if is_named else addresses), *numbers, *constants, stream=stream)
 
 
-def dispatch(kernel: Any, grid: tuple[int, int], *arguments: Any, warps: int) -> Any:
-    # Left to fuse multiplies and adds itself, the compiler rounds one logit differently in each kernel.
-    # Without a stated limit on registers, the assembler spills a few bytes to reach a round number of them.
-    return kernel[grid](*arguments, num_warps=warps, enable_fp_fusion=False, maxnreg=min(255, 2048 // warps))
+def build(kernel: Any, arguments: tuple[Any, ...], warps: int) -> Any:
+    """Compiles and loads a variant."""
+    try:
+        # Left to fuse multiplies and adds itself, the compiler rounds one logit differently in each kernel.
+        compiled = kernel.warmup(*arguments, grid=(1,), num_warps=warps, enable_fp_fusion=False)
+        if hasattr(compiled, "result"):  # a future, under `triton.AsyncCompileMode`
+            compiled = compiled.result()
+        compiled[1, 1, 1]  # loads it
+    except Exception as error:
+        raise KernelError.describing(f"Triton could not build or load the kernel {kernel.__name__}", error) from error
+    return compiled
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """A slice can start anywhere. A variant for it would load more slowly, and add in another order."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 def ceil_div(count: int, size: int) -> int:

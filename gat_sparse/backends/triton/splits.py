@@ -1,72 +1,93 @@
 """Which edges a program walks.
 
-A row's first piece runs to the first multiple of `chunk` that is at least `chunk` slots in. The rest
-of a long row, its tail, is cut at multiples of `chunk`, so slot // chunk names each piece of a tail
-and nothing has to be planned. One launch leaves the tails' partial results in a scratch buffer. The
-next walks the first pieces and adds each row's partial results in order.
+A row's first split runs to the first multiple of `chunk` that is at least `chunk` slots in. The rest
+of a long row, its tail, is cut at multiples of `chunk`, so slot // chunk names each split of a tail
+and nothing has to be planned. One launch leaves the tails' partial results in `partial`. The
+next, of the same kernel, walks the first splits and adds each row's partial results in order.
 """
 
 import triton
 import triton.language as tl
 
-from gat_sparse.backends.triton.tiles import Tile, row_lanes
+from gat_sparse.backends.triton.config import SPLIT_ROWS
+from gat_sparse.backends.triton.tiles import Tile, locate, row_lanes, unpack
 
-# A tail piece's partial result: this many feature rows, and this many per-head values.
-PARTIAL_ROWS, PARTIAL_HEADS = tl.constexpr(2), tl.constexpr(3)
-
-
-@triton.jit
-def count_chunks(slots: Tile, plan: tl.constexpr) -> Tile:
-    return (slots.to(tl.int64) + (plan.chunk - 1)) // plan.chunk
+_ROWS = tl.constexpr(SPLIT_ROWS)
 
 
 @triton.jit
-def partial_heads(partial: Tile, slots: Tile, plan: tl.constexpr) -> Tile:
-    """Where the per-head values start in the scratch buffer, after all the feature rows."""
-    return partial + count_chunks(slots, plan) * (PARTIAL_ROWS * plan.heads * plan.channels)
-
-
-@triton.jit
-def find_pieces(ptr: Tile, block: Tile, rows: Tile, plan: tl.constexpr, tails: tl.constexpr) -> Tile:
-    """The pieces of one block: row, whether the piece exists, slot range, and the row's tail pieces."""
-    piece = row_lanes(block, plan)
+def find_splits(tensors: Tile, block: Tile, rows: Tile, tails: Tile, config: tl.constexpr) -> Tile:
+    """One block's splits: the row, whether the split exists, its first slot, its length, and the slots after it."""
+    split, ptr = row_lanes(block, config), tensors.ptr
     if tails:
-        start = piece * plan.chunk
-        row = tl.zeros_like(piece)
+        start = tl.minimum(split * config.chunk, tl.load(ptr + rows)).to(tl.int32)
+        row = tl.zeros_like(start)
         span = rows
         while span > 1:  # the last row that starts at or before `start`
             half = span // 2
             row = tl.where(tl.load(ptr + row + half) <= start, row + half, row)
             span -= half
-        end = tl.load(ptr + row + 1)
-        exists = (start >= tl.load(ptr + row) + plan.chunk) & (start < end)
-        stop = tl.where(exists, tl.minimum(start + plan.chunk, end), start)
-        tail_pieces = tl.zeros_like(piece)
+        left = tl.load(ptr + row + 1) - start
+        exists = (start - tl.load(ptr + row) >= config.chunk) & (left > 0)
+        length = tl.where(exists, tl.minimum(left, config.chunk), 0)
     else:
-        row = piece
-        exists = row < rows
+        exists = split < rows
+        row = tl.load(tensors.order + split, exists, other=0)
         start = tl.load(ptr + row, exists, other=0)
-        end = tl.load(ptr + row + 1, exists, other=0)
-        stop = tl.minimum((count_chunks(start, plan) + 1) * plan.chunk, end)
-        tail_pieces = count_chunks(end - stop, plan)
-    return row, exists, start, (stop - start).to(tl.int32), tail_pieces.to(tl.int32)
+        left = tl.load(ptr + row + 1, exists, other=0) - start
+        length = tl.minimum(left, config.chunk + (-start & (config.chunk - 1)))
+    return row, exists, start, length, left - length
 
 
 @triton.jit
-def load_entries(entries: Tile, start: Tile, length: Tile, step: Tile, plan: tl.constexpr) -> Tile:
-    """For each of the pieces' next few edges: the node at the other end, the position, and the lane mask."""
-    first, edges = entries + 2 * (start + step), ()
-    for k in tl.static_range(tl.constexpr(plan.unroll)):
-        live = step + k < length
-        other, position = tl.load(first + 2 * k, live, other=0), tl.load(first + (2 * k + 1), live, other=0)
-        edges += ((other.to(tl.int64), position.to(tl.int64), live),)
-    return edges
+def load_entries(tensors: Tile, start: Tile, length: Tile, step: Tile, config: tl.constexpr) -> Tile:
+    """The splits' next few entries, still packed."""
+    first, left, entries = tensors.entries.to(tl.pointer_type(tl.int64)) + start + step, length - step, ()
+    for k in tl.static_range(tl.constexpr(config.unroll)):
+        entries += (tl.load(first + k, left > k, other=0),)
+    return entries
 
 
 @triton.jit
-def tail_chunks(start: Tile, tail_pieces: Tile, step: Tile, plan: tl.constexpr) -> Tile:
-    """For each of the next few pieces of the rows' tails: the chunk and the lane mask."""
-    first, chunks = count_chunks(start, plan) + 1 + step, ()
-    for k in tl.static_range(tl.constexpr(plan.unroll)):
-        chunks += ((first + k, step + k < tail_pieces),)
-    return chunks
+def take_step(tensors: Tile, ahead: Tile, start: Tile, length: Tile, step: Tile, config: tl.constexpr) -> Tile:
+    """For each edge of this step, its other end, its id and its mask. Also the next step's `ahead`."""
+    if config.prefetch:
+        entries, ahead = ahead, load_entries(tensors, start, length, step + config.unroll, config)
+    else:
+        entries = load_entries(tensors, start, length, step, config)
+    edges = ()
+    for k in tl.static_range(len(entries)):
+        other, edge_id = unpack(entries[k], tl.int32)
+        edges += ((other, edge_id, length - step > k),)
+    return edges, ahead
+
+
+@triton.jit
+def _locate_partial(
+    tensors: Tile, slot: Tile, live: Tile, field: tl.constexpr, channels: tl.constexpr, config: tl.constexpr
+) -> Tile:
+    before: tl.constexpr = config.heads * ((field if field < _ROWS else _ROWS) * (config.channels - 1) + field)
+    start = (slot // config.chunk).to(tl.int64) * config.split_size + before
+    return locate(tensors.partial, start, live, channels, channels, config)
+
+
+@triton.jit
+def load_partial(
+    tensors: Tile, slot: Tile, live: Tile, field: tl.constexpr, channels: tl.constexpr, config: tl.constexpr
+) -> Tile:
+    address, mask = _locate_partial(tensors, slot, live, field, channels, config)
+    return tl.load(address, mask, other=0)
+
+
+@triton.jit
+def store_partial(
+    tensors: Tile,
+    slot: Tile,
+    live: Tile,
+    values: Tile,
+    field: tl.constexpr,
+    channels: tl.constexpr,
+    config: tl.constexpr,
+) -> None:
+    address, mask = _locate_partial(tensors, slot, live, field, channels, config)
+    tl.store(address, values, mask)

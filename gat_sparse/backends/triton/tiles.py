@@ -1,7 +1,7 @@
 """Loads and stores of tiles.
 
-Every value has the three axes [head, row, channel], with size 1 where it does not vary. Indices are
-int64, and lanes that are masked off read as zero.
+Every value has the three axes [head, row, channel], with size 1 where it does not vary. A tensor is read as
+[rows, heads, channels], where `channels` is the configuration's or 1. Lanes that are masked off read as zero.
 
 A row's edges are not an axis but a tuple of tiles. Triton would spread such an axis over threads, and
 every sum over edges would then cost shuffles and changes of layout.
@@ -16,70 +16,76 @@ Tile: TypeAlias = tl.tensor  # also stands for scalars, pointers and tuples of t
 
 
 @triton.jit
-def row_lanes(block: Tile, plan: tl.constexpr) -> Tile:
-    return block.to(tl.int64) * plan.tile_rows + tl.arange(0, plan.tile_rows)[None, :, None]
+def row_lanes(block: Tile, config: tl.constexpr) -> Tile:
+    return block.to(tl.int64) * config.tile_rows + tl.arange(0, config.tile_rows)[None, :, None]
 
 
 @triton.jit
-def head_lanes(plan: tl.constexpr) -> Tile:
-    return tl.program_id(1) * plan.tile_heads + tl.arange(0, plan.tile_heads)[:, None, None]
+def head_lanes(config: tl.constexpr) -> Tile:
+    head = tl.arange(0, config.tile_heads)[:, None, None]
+    if config.head_groups > 1:
+        head += tl.program_id(1) * config.tile_heads
+    return head
 
 
 @triton.jit
-def zero_heads(plan: tl.constexpr) -> Tile:
-    return tl.full((plan.tile_heads, plan.tile_rows, 1), 0, tl.float32)
+def zeros(channels: tl.constexpr, config: tl.constexpr) -> Tile:
+    return tl.full((config.tile_heads, config.tile_rows, config.tile_channels if channels > 1 else 1), 0, tl.float32)
 
 
 @triton.jit
-def zero_rows(plan: tl.constexpr) -> Tile:
-    return tl.full((plan.tile_heads, plan.tile_rows, plan.tile_channels), 0, tl.float32)
-
-
-@triton.jit
-def _locate(base: Tile, index: Tile, live: Tile, plan: tl.constexpr, channels: tl.constexpr) -> Tile:
-    head = head_lanes(plan)
-    address = base + index * (plan.heads * channels) + head * channels
-    if plan.heads % plan.tile_heads != 0:
-        live = live & (head < plan.heads)
+def locate(
+    base: Tile, start: Tile, live: Tile, head_stride: tl.constexpr, channels: tl.constexpr, config: tl.constexpr
+) -> Tile:
+    """The addresses and the mask of rows that begin `start` elements in."""
+    head = head_lanes(config)
+    offset = head * head_stride
+    if config.heads % config.tile_heads != 0:
+        live = live & (head < config.heads)
     if channels > 1:
-        channel = tl.arange(0, plan.tile_channels)[None, None, :]
-        address = address + channel
-        if channels < plan.tile_channels:
-            live = live & (channel < channels)
-    return address, live
+        # Every dtype must be spread over threads alike, or kernels would add up a logit in different orders.
+        channel = tl.max_contiguous(tl.arange(0, config.tile_channels), tl.constexpr(config.lane_channels))
+        offset = offset + channel[None, None, :]
+        if channels < config.tile_channels:
+            live = live & (channel[None, None, :] < channels)
+    return base + offset + start, live
 
 
 @triton.jit
-def load_heads(base: Tile, index: Tile, live: Tile, plan: tl.constexpr) -> Tile:
-    address, mask = _locate(base, index, live, plan, 1)
+def load(base: Tile, row: Tile, live: Tile, channels: tl.constexpr, config: tl.constexpr) -> Tile:
+    address, mask = locate(base, row.to(tl.int64) * (config.heads * channels), live, channels, channels, config)
     return tl.load(address, mask, other=0).to(tl.float32)
 
 
 @triton.jit
-def store_heads(base: Tile, index: Tile, live: Tile, values: Tile, plan: tl.constexpr) -> None:
-    address, mask = _locate(base, index, live, plan, 1)
+def store(base: Tile, row: Tile, live: Tile, values: Tile, channels: tl.constexpr, config: tl.constexpr) -> None:
+    address, mask = locate(base, row.to(tl.int64) * (config.heads * channels), live, channels, channels, config)
     tl.store(address, values, mask)
 
 
 @triton.jit
-def load_rows(base: Tile, index: Tile, live: Tile, plan: tl.constexpr) -> Tile:
-    address, mask = _locate(base, index, live, plan, plan.channels)
-    return tl.load(address, mask, other=0).to(tl.float32)
+def load_parameter(base: Tile, row: Tile, config: tl.constexpr) -> Tile:
+    """One row of a parameter, repeated for each row of the tile so that it shares their layout. Zero if absent."""
+    values = tl.full((1, 1, 1), 0, tl.float32)
+    if base is not None:
+        row = tl.full((1, config.tile_rows, 1), 0, tl.int32) + row
+        values = load(base, row, row >= 0, config.channels, config)
+    return values
 
 
 @triton.jit
-def store_rows(base: Tile, index: Tile, live: Tile, values: Tile, plan: tl.constexpr) -> None:
-    address, mask = _locate(base, index, live, plan, plan.channels)
-    tl.store(address, values, mask)
+def pack(low: Tile, high: Tile) -> Tile:
+    """Two fp32 values as one int64, which takes one load."""
+    return low.to(tl.uint32, bitcast=True).to(tl.int64) | (high.to(tl.int32, bitcast=True).to(tl.int64) << 32)
 
 
 @triton.jit
-def load_parameter(base: Tile, index: Tile, plan: tl.constexpr) -> Tile:
-    """One row of a parameter, repeated for each row of the tile so that it shares their layout."""
-    index = tl.full((1, plan.tile_rows, 1), 0, tl.int64) + index
-    return load_rows(base, index, index >= 0, plan)
+def unpack(pair: Tile, dtype: tl.constexpr) -> Tile:
+    return pair.to(tl.int32).to(dtype, bitcast=True), (pair >> 32).to(tl.int32).to(dtype, bitcast=True)
 
 
 @triton.jit
 def over_channels(values: Tile) -> Tile:
-    return tl.sum(values, 2, keep_dims=True)
+    if values.shape[2] > 1:
+        values = tl.sum(values, 2, keep_dims=True)
+    return values

@@ -1,0 +1,61 @@
+"""Dropout by the hash of `interface`, inside kernels and on its own."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gat_sparse.backends import interface
+from gat_sparse.backends.triton.launch import ceil_div, launch
+from gat_sparse.backends.triton.tiles import Tile
+
+BLOCK = 1024
+MIX_FIRST = tl.constexpr(interface.MIX_FIRST)
+MIX_SECOND = tl.constexpr(interface.MIX_SECOND)
+HEAD_STRIDE = tl.constexpr(interface.HEAD_STRIDE)
+DRAW_BITS = tl.constexpr(interface.DRAW_BITS)
+
+
+@triton.jit
+def _mix(bits: Tile) -> Tile:
+    bits = tl.mul(bits ^ (bits >> 16), MIX_FIRST, sanitize_overflow=False)
+    bits = tl.mul(bits ^ (bits >> 15), MIX_SECOND, sanitize_overflow=False)
+    return bits ^ (bits >> 15)
+
+
+@triton.jit
+def start_dropout(seed: Tile, head: Tile, threshold: Tile, kept_scale: Tile) -> Tile:
+    """All that does not depend on the edge."""
+    seed = tl.load(seed)
+    stream = seed * MIX_FIRST + (seed >> 32) + head.to(tl.int64) * HEAD_STRIDE
+    return seed.to(tl.uint32), stream.to(tl.uint32), threshold, kept_scale
+
+
+@triton.jit
+def dropout_factor(state: Tile, edge_id: Tile) -> Tile:
+    seed, stream, threshold, kept_scale = state
+    bits = _mix(tl.add(_mix(edge_id.to(tl.uint32) ^ seed), stream, sanitize_overflow=False))
+    return tl.where((bits >> (32 - DRAW_BITS)).to(tl.int32) >= threshold, kept_scale, 0.0)
+
+
+@triton.jit(do_not_specialize=["values", "out", "seed", "count", "columns", "threshold"])
+def drop(
+    values: Tile,
+    out: Tile,
+    seed: Tile,
+    count: tl.int64,
+    columns: tl.int64,
+    threshold: Tile,
+    kept_scale: Tile,
+    block: tl.constexpr,
+) -> None:
+    cell = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
+    factor = dropout_factor(start_dropout(seed, cell % columns, threshold, kept_scale), cell // columns)
+    tl.store(out + cell, tl.load(values + cell, cell < count) * factor, cell < count)
+
+
+def dropout(values: Tensor, seed: Tensor, rate: float) -> Tensor:
+    out, count = torch.empty_like(values), values.numel()
+    numbers = count, values.size(1), *interface.dropout_constants(rate)
+    launch(drop, (ceil_div(count, BLOCK), 1), (values, out, seed), numbers, (BLOCK,))
+    return out
