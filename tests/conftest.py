@@ -6,14 +6,12 @@ from typing import NamedTuple
 import pytest
 import torch
 
-HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton and gat_sparse are imported
+from gat_sparse import backends
+from gat_sparse.backends import scatter
+from gat_sparse.backends.numba import memory
+from gat_sparse.ops import routing
 
-from gat_sparse import backends  # noqa: E402
-from gat_sparse.backends import scatter  # noqa: E402
-from gat_sparse.backends.numba import memory  # noqa: E402
-from gat_sparse.ops import routing  # noqa: E402
+HAS_GPU = torch.cuda.is_available()
 
 
 class Target(NamedTuple):
@@ -21,7 +19,7 @@ class Target(NamedTuple):
     device: str
 
     @property
-    def interpreted(self):
+    def simulated(self):
         return self == ("triton", "cpu")
 
     @property
@@ -31,7 +29,8 @@ class Target(NamedTuple):
 
 
 DEVICES = ["cpu", "cuda"] if HAS_GPU else ["cpu"]
-FUSED = [Target("numba", "cpu"), *([Target("triton", DEVICES[-1])] if routing._HAS_TRITON else [])]
+TRITON = Target("triton", DEVICES[-1])
+FUSED = [Target("numba", "cpu"), *([TRITON] if routing._HAS_TRITON else [])]
 TARGETS = FUSED + [Target("scatter", device) for device in DEVICES]
 
 
@@ -40,12 +39,41 @@ def pytest_configure(config):
         torch.set_num_threads(2)
 
 
+def _is_simulated(item):
+    parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
+    return any(isinstance(value, Target) and value.simulated for value in parameters)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if Target("triton", "cpu") in [
-            v for v in getattr(getattr(item, "callspec", None), "params", {}).values() if isinstance(v, Target)
-        ]:
-            item.add_marker(pytest.mark.full)
+    for item in filter(_is_simulated, items):
+        item.add_marker(pytest.mark.full)
+
+
+@pytest.fixture
+def simulator(monkeypatch):
+    """Triton's compiled kernels run on CPU tensors. A test that asks for this itself must be marked `full`."""
+    pytest.importorskip("triton")
+    if HAS_GPU or not shutil.which("cc"):
+        pytest.skip("the simulator needs a C compiler, and a process that uses no real GPU")
+    from tests import gpusim
+
+    monkeypatch.setattr(routing, "_TRITON_TAKES_CPU", True)
+    with gpusim.simulating():
+        yield gpusim
+
+
+@pytest.fixture(autouse=True)
+def simulated_target(request):
+    if _is_simulated(request.node):
+        request.getfixturevalue("simulator")
+
+
+@pytest.fixture(params=[TRITON], ids="-".join)
+def gpu(request):
+    """The Triton backend, on a GPU or else simulated."""
+    pytest.importorskip("triton")
+    return request.param
 
 
 @pytest.fixture(params=TARGETS, ids="-".join)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gat_sparse.ops import device_check
 from gat_sparse.private import is_recording, is_transforming
 
 BACKENDS = ("auto", "numba", "triton", "scatter")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
-_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_TRITON_TAKES_CPU = os.environ.get("TRITON_INTERPRET") == "1"
+_CPU_BACKEND = "numba"
 
 
 class Choice(NamedTuple):
@@ -39,7 +41,7 @@ def _device_obstacle(backend: str, x: Tensor) -> str | None:
         return "Triton is not installed"
     if torch.version.hip and x.is_cuda:
         return "the Triton kernels are launched in a way that holds only on NVIDIA GPUs"
-    if not (x.is_cuda or (x.is_cpu and _INTERPRETED)):
+    if not (x.is_cuda or (x.is_cpu and _TRITON_TAKES_CPU)):
         return f"the tensors are on {x.device}"
     return "the Triton kernels have no fp64" if x.dtype == torch.float64 else None
 
@@ -56,8 +58,10 @@ def choose(requested: str, x: Tensor, obstacle: str | None = None) -> Choice:
         check_backend(requested)
     if requested == "scatter":
         return Choice("scatter", "it was asked for")
-    backend = requested if requested != "auto" else "triton" if x.is_cuda else "numba"
+    backend = requested if requested != "auto" else "triton" if x.is_cuda else _CPU_BACKEND
     obstacle = obstacle or _mode_obstacle() or _device_obstacle(backend, x)
+    if obstacle is None and backend == "triton":
+        obstacle = device_check.obstacle(x.device, requested == "auto")
     if obstacle is None:
         return Choice(backend, "it is this device's fused backend" if requested == "auto" else "it was asked for")
     if requested != "auto":
