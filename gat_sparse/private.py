@@ -43,6 +43,7 @@ def constant_when_compiled(function: _Function) -> _Function:
 
 
 outside_transforms = torch._C._DisableFuncTorch
+TORCH_LIBRARY = torch._C.__file__  # symbols of its OpenMP runtime are found through it
 
 # Tensors.
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from gat_sparse import backends
 from gat_sparse.backends import scatter
-from gat_sparse.backends.numba import memory
+from gat_sparse.backends.numba import memory, splits
 from gat_sparse.ops import routing
 
 HAS_GPU = torch.cuda.is_available()
@@ -118,8 +117,8 @@ def seeded_and_poisoned(monkeypatch):
 @pytest.fixture
 def short_chunks(monkeypatch):
     """Splits the hubs of the small test graphs, and their rows between tasks."""
-    monkeypatch.setattr(backends.load("numba").pieces, "CHUNK", 70)
-    monkeypatch.setattr(backends.load("numba").pieces, "TASK_SIZE", 4096)
+    monkeypatch.setattr(splits, "CHUNK", 70)
+    monkeypatch.setattr(splits, "TASK_SIZE", 4096)
 
 
 @pytest.fixture(scope="session")
