@@ -80,6 +80,8 @@ class KernelError(RuntimeError):
     @classmethod
     def describing(cls, failure: str, error: BaseException) -> "KernelError":
         """A compiler's message can run to pages, and says most at its two ends."""
+        while error.__cause__ is not None:
+            error = error.__cause__
         text = " ".join(str(error).split())
         text = text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
         return cls(f"{failure} ({type(error).__name__}: {text})")

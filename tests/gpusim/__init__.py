@@ -77,6 +77,11 @@ def check_races(enabled: bool) -> None:
     ctypes.c_int.in_dll(_machine(), "check_races").value = enabled
 
 
+def has_run(kernel: CompiledKernel) -> bool:
+    """Whether it was launched since the last `take_counts`."""
+    return ptx.Kernel.from_address(kernel.function).launches > 0
+
+
 def take_counts() -> dict[str, dict[str, int]]:
     """What each kernel has done since the last call."""
     totals: dict[str, dict[str, int]] = {}

@@ -36,4 +36,5 @@ def build() -> Path:
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, NAME)
         subprocess.run([*COMPILER, "-shared", f"-Wl,-soname,{NAME}", "-lm", "-o", draft], input=source, check=True)
+        cache.put(draft.read_bytes(), "libcuda.so")  # Triton 3.4 links by this name
         return Path(cache.put(draft.read_bytes(), NAME))

@@ -9,21 +9,28 @@ import triton.language as tl
 
 from gat_sparse.backends.triton.edge import (
     ATT,
-    ATT_SOURCE,
-    ATT_TARGET,
     CONSTANT,
     begin,
     edges_by_id,
     load_edge_terms,
     load_query,
     load_source,
-    load_stats,
-    locate_pairs,
     recompute_weight,
     score_edge,
 )
 from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, store_partial, take_step
-from gat_sparse.backends.triton.tiles import Tile, load, locate, over_channels, pack, row_lanes, store, unpack, zeros
+from gat_sparse.backends.triton.tiles import (
+    Tile,
+    load,
+    load_pair,
+    load_parameter,
+    locate,
+    over_channels,
+    row_lanes,
+    store,
+    store_pair,
+    zeros,
+)
 
 D_VALUE, D_OWN, D_ATT = map(tl.constexpr, range(3))  # the fields of a partial result
 
@@ -59,14 +66,13 @@ def backward_preprocess(tensors: Tile, rows: Tile, config: tl.constexpr, bias_sh
         grad = _load_grad(tensors, row, exists, config)
         d_bias += grad
         if config.softmax:
-            row_max, inv_sum = load_stats(tensors, row, exists, config)
+            row_max, inv_sum = load_pair(tensors.stats, row, exists, config)
             delta = over_channels(grad * load(tensors.out, row, exists, config.message_channels, config))
             query = delta
             if config.score_channels == 1:
                 query = load_query(tensors, call, row, exists, config)
-            address, mask = locate_pairs(tensors.summary, row, exists, 2, config)
-            tl.store(address, pack(row_max, inv_sum), mask)
-            tl.store(address + 1, pack(delta, query), mask)
+            store_pair(tensors.summary, 2 * row, exists, row_max, inv_sum, config)
+            store_pair(tensors.summary, 2 * row + 1, exists, delta, query, config)
         if tensors.dout_dscore is not None:
             d_query = over_channels(grad * load(tensors.dout_dscore, row, exists, config.message_channels, config))
             is_empty = tl.load(tensors.ptr + row, exists) == tl.load(tensors.ptr + row + 1, exists)
@@ -80,9 +86,8 @@ def _load_target(tensors: Tile, call: Tile, target: Tile, live: Tile, config: tl
     grad = _load_grad(tensors, target, live, config)
     row_max, inv_sum, delta = grad, grad, grad  # read only with a softmax
     if config.softmax:
-        address, mask = locate_pairs(tensors.summary, target, live, 2, config)
-        row_max, inv_sum = unpack(tl.load(address, mask, other=0), tl.float32)
-        delta, query = unpack(tl.load(address + 1, mask, other=0), tl.float32)
+        row_max, inv_sum = load_pair(tensors.summary, 2 * target.to(tl.int64), live, config)
+        delta, query = load_pair(tensors.summary + config.heads, 2 * target.to(tl.int64), live, config)
     if not config.softmax or config.score_channels > 1:
         query = load_query(tensors, call, target, live, config)
     return query, grad, row_max, inv_sum, delta
@@ -119,7 +124,9 @@ def _differentiate(
     d_key = zeros(config.score_channels, config)
     d_query, d_att = d_key, d_key
     if config.score is not None:
-        d_key, d_query, d_att = config.score.derivative(d_logit, key, query, call[ATT], call[CONSTANT], config.score)
+        d_key, d_query, d_att = config.score.derivative(
+            d_logit, key, query, call[ATT], call[CONSTANT], tl.constexpr(config.score)
+        )
     if tensors.d_edge is not None:
         d_edge = d_key
         if config.edge_in_message:
@@ -131,19 +138,17 @@ def _differentiate(
 
 
 @triton.jit
-def _finish_source(
-    tensors: Tile, call: Tile, row: Tile, exists: Tile, value: Tile, sums: Tile, config: tl.constexpr
-) -> Tile:
+def _finish_source(tensors: Tile, row: Tile, exists: Tile, value: Tile, sums: Tile, config: tl.constexpr) -> Tile:
     """Passes the gradients of a key and a query that were made from the value on to it, and to what made them."""
     d_value, d_key, d_att, d_att_target = sums
     if tensors.att_source is not None:
-        d_value = tl.fma(d_key, call[ATT_SOURCE], d_value)
+        d_value = tl.fma(d_key, load_parameter(tensors.att_source, 0, config), d_value)
         d_att = tl.fma(d_key, value, d_att)
     if tensors.query is None and tensors.d_query is not None:
         d_query = load(tensors.d_query, row, exists, config.score_channels, config)
         if tensors.att_target is not None:
             d_att_target = tl.fma(d_query, value, d_att_target)
-            d_query = d_query * call[ATT_TARGET]
+            d_query = d_query * load_parameter(tensors.att_target, 0, config)
         d_value += d_query
     if tensors.d_value is not None:
         store(tensors.d_value, row, exists, d_value, config.channels, config)
@@ -170,7 +175,6 @@ def backpropagate(
 
     `att_share` is that of `att` or `att_source`: no score has both.
     """
-    call = begin(tensors, edges, constant, threshold, kept_scale, config)
     key_is_value: tl.constexpr = tensors.key is None and tensors.att_source is None
     has_own: tl.constexpr = not by_source or tensors.d_key is not None or tensors.att_source is not None
     sums_att: tl.constexpr = att_share is not None and tensors.att is not None
@@ -180,6 +184,7 @@ def backpropagate(
     blocks = tl.where(tails != 0, tl.num_programs(0), (rows.to(tl.int64) + config.tile_rows - 1) // config.tile_rows)
     while block < blocks:
         row, exists, start, length, tail = find_splits(tensors, block, rows, tails, config)
+        call = begin(tensors, edges, constant, threshold, kept_scale, config)  # anew, to keep registers free
         # An empty row reads as zero, so that nothing infinite in it meets the zeros of masked-off edges.
         if by_source:
             own = load_source(tensors, call, row, exists if tensors.att_target is not None else length > 0, config)
@@ -234,7 +239,7 @@ def backpropagate(
                 tail -= tl.minimum(tail, config.chunk)
             if by_source:
                 sums = d_value, d_own, d_att, d_att_target
-                d_att, d_att_target = _finish_source(tensors, call, row, exists, own[1], sums, config)
+                d_att, d_att_target = _finish_source(tensors, row, exists, own[1], sums, config)
             else:
                 store(tensors.d_query, row, exists, d_own, config.score_channels, config)
         block += tl.num_programs(0)

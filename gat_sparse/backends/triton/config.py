@@ -19,6 +19,9 @@ class Tuning(NamedTuple):
     prefetch: int = 1  # whether a step loads the next step's entries
     lane_channels: int = 4  # channels of a row that one thread holds, whatever their dtype
     warps: int = 1
+    # Left to itself, the assembler saves registers by waiting for one edge's loads before it starts the next's.
+    forward_registers: int = 72
+    backward_registers: int = 96
     programs: int = 16384  # cap for kernels that keep a share of the parameters' gradients per program
 
 
@@ -40,6 +43,7 @@ class Config:
     lane_channels: int
     head_groups: int
     warps: int
+    registers: tuple[int, int]  # the limits for the forward and the backward walk
     programs: int
     unroll: int
     prefetch: bool
@@ -50,6 +54,7 @@ class Config:
     output: str
     softmax: bool
     loops: bool = False
+    has_edge: bool = False
     edge_in_message: bool = False
     features: int = 0  # if edge features are an operand, how many
 
@@ -63,6 +68,9 @@ def configure(tuning: Tuning, heads: int, channels: int, score: JitScore | None,
     lanes = warps * WARP * lane_channels
     tile_heads = min(triton.next_power_of_2(heads), max(1, lanes // tile_channels))
     head_groups = triton.cdiv(heads, tile_heads)
+    # The limits are for a thread with four channels and no term by edge. More would spill.
+    is_plain = tile_channels <= lanes and lane_channels <= 4 and not rest.get("has_edge")
+    most = min(255, 2048 // warps)
     return Config(
         heads=heads,
         channels=channels,
@@ -74,6 +82,9 @@ def configure(tuning: Tuning, heads: int, channels: int, score: JitScore | None,
         lane_channels=lane_channels,
         head_groups=head_groups,
         warps=warps,
+        registers=(min(tuning.forward_registers, most), min(tuning.backward_registers, most))
+        if is_plain
+        else (most, most),
         programs=max(1, tuning.programs // (head_groups * warps)),
         unroll=tuning.unroll,
         prefetch=bool(tuning.prefetch),

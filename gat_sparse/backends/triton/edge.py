@@ -9,17 +9,7 @@ import triton
 import triton.language as tl
 
 from gat_sparse.backends.triton.dropping import dropout_factor, start_dropout
-from gat_sparse.backends.triton.tiles import (
-    Tile,
-    head_lanes,
-    load,
-    load_parameter,
-    locate,
-    over_channels,
-    row_lanes,
-    unpack,
-    zeros,
-)
+from gat_sparse.backends.triton.tiles import Tile, head_lanes, load, load_parameter, over_channels, row_lanes, zeros
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 EDGES, CONSTANT, ATT, ATT_SOURCE, ATT_TARGET, DROPOUT = map(tl.constexpr, range(6))
@@ -88,19 +78,6 @@ def load_query(tensors: Tile, call: Tile, target: Tile, live: Tile, config: tl.c
 
 
 @triton.jit
-def locate_pairs(base: Tile, row: Tile, live: Tile, pairs: tl.constexpr, config: tl.constexpr) -> Tile:
-    """The first of each head's packed pairs, in int64 [rows, heads, pairs]."""
-    return locate(base, row.to(tl.int64) * (config.heads * pairs), live, pairs, 1, config)
-
-
-@triton.jit
-def load_stats(tensors: Tile, target: Tile, live: Tile, config: tl.constexpr) -> Tile:
-    """`row_max` and `inv_sum`."""
-    address, mask = locate_pairs(tensors.stats, target, live, 1, config)
-    return unpack(tl.load(address, mask, other=0), tl.float32)
-
-
-@triton.jit
 def load_edge_terms(tensors: Tile, call: Tile, edges: Tile, config: tl.constexpr) -> Tile:
     """`edge` for each of a few edges, which share each row of the weight if their features are projected here."""
     terms, givens = (), ()
@@ -135,13 +112,13 @@ def score_edge(
     """The logit, which gives no weight where the edge is masked off, the key, the message and the dropout factor."""
     _node, edge_id, live = edge
     key, message = source
-    if tensors.edge is not None or tensors.edge_weight is not None:
+    if config.has_edge:
         key = key + term
         if config.edge_in_message:
             message = message + term
 
     if config.score is not None:
-        terms = config.score.term(key, query, call[ATT], call[CONSTANT], config.score)
+        terms = config.score.term(key, query, call[ATT], call[CONSTANT], tl.constexpr(config.score))
         logit = config.score.logit(over_channels(terms), call[CONSTANT])
         if tensors.edge_logits is not None:
             logit += load(tensors.edge_logits, edge_id, live, 1, config)

@@ -12,13 +12,11 @@ from gat_sparse.backends.triton.edge import (
     load_edge_terms,
     load_query,
     load_source,
-    load_stats,
-    locate_pairs,
     recompute_weight,
     score_edge,
 )
 from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, store_partial, take_step
-from gat_sparse.backends.triton.tiles import Tile, load, load_parameter, pack, store, zeros
+from gat_sparse.backends.triton.tiles import Tile, load, load_pair, load_parameter, store, store_pair, zeros
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # finite, so a row of -inf logits gets weights of zero
 OUT, D_OUT, _, ROW_MAX, TOTAL, D_TOTAL = map(tl.constexpr, range(6))  # the fields of a partial result
@@ -59,7 +57,9 @@ def _term_of_edge(
         message = load(tensors.messages, edge[1], edge[2], 1, config)
     slope = 0.0
     if tensors.dout_dscore is not None:
-        slope = config.score.derivative(zeros(1, config) + 1, key, query, call[ATT], call[CONSTANT], config.score)[1]
+        slope = config.score.derivative(
+            zeros(1, config) + 1, key, query, call[ATT], call[CONSTANT], tl.constexpr(config.score)
+        )[1]
     factor = kept
     if not config.softmax:
         factor = kept * logit
@@ -99,8 +99,7 @@ def _finish(tensors: Tile, row: Tile, exists: Tile, is_empty: Tile, state: Tile,
         out *= inv_sum
         d_out = (d_out - d_total * out) * inv_sum
         if tensors.stats is not None:
-            address, mask = locate_pairs(tensors.stats, row, exists, 1, config)
-            tl.store(address, pack(row_max, inv_sum), mask)
+            store_pair(tensors.stats, row, exists, row_max, inv_sum, config)
     if tensors.out is not None:
         store(tensors.out, row, exists, out, config.message_channels, config)
     if tensors.dout_dscore is not None:
@@ -171,7 +170,7 @@ def attention_weights(
     term = load_edge_terms(tensors, call, (edge,), config)[0]
     weight, _key, _message, kept = score_edge(tensors, call, edge, term, source, query, config)
     if config.softmax:
-        row_max, inv_sum = load_stats(tensors, target, live, config)
+        row_max, inv_sum = load_pair(tensors.stats, target, live, config)
         weight = recompute_weight(weight, row_max, inv_sum)
     store(tensors.result, edge_id, live, weight * kept, 1, config)
 

@@ -23,6 +23,7 @@ def launch(
     numbers: tuple[float, ...],
     constants: tuple[Any, ...],
     warps: int = 4,
+    registers: int | None = None,
 ) -> None:
     """Runs `kernel(*tensors, *numbers, *constants)` on the current stream of the first tensor's device.
 
@@ -34,26 +35,33 @@ def launch(
     device = tensors[0].get_device()
     if device >= 0 and device != private.current_device():
         with torch.cuda.device(device):
-            return launch(kernel, grid, tensors, numbers, constants, warps)
+            return launch(kernel, grid, tensors, numbers, constants, warps, registers)
 
     is_named = type(tensors) is not tuple
-    variant = kernel.fn, device, warps, constants, *[None if tensor is None else tensor.dtype for tensor in tensors]
+    variant = (
+        kernel.fn,
+        device,
+        warps,
+        registers,
+        constants,
+        *[None if tensor is None else tensor.dtype for tensor in tensors],
+    )
     compiled = _built.get(variant)
     if compiled is None:
         arguments = *((tensors,) if is_named else tensors), *numbers, *constants
         if not isinstance(kernel, triton.JITFunction):  # TRITON_INTERPRET=1
             return kernel[grid](*arguments)
-        compiled = _built[variant] = build(kernel, arguments, warps)
+        compiled = _built[variant] = build(kernel, arguments, warps, registers)
     addresses = tuple([None if tensor is None else tensor.data_ptr() for tensor in tensors])
     stream = private.current_stream_handle(device)
     compiled[*grid, 1](*((addresses,) if is_named else addresses), *numbers, *constants, stream=stream)
 
 
-def build(kernel: Any, arguments: tuple[Any, ...], warps: int) -> Any:
+def build(kernel: Any, arguments: tuple[Any, ...], warps: int, registers: int | None) -> Any:
     """Compiles and loads a variant."""
     try:
         # Left to fuse multiplies and adds itself, the compiler rounds one logit differently in each kernel.
-        compiled = kernel.warmup(*arguments, grid=(1,), num_warps=warps, enable_fp_fusion=False)
+        compiled = kernel.warmup(*arguments, grid=(1,), num_warps=warps, enable_fp_fusion=False, maxnreg=registers)
         if hasattr(compiled, "result"):  # a future, under `triton.AsyncCompileMode`
             compiled = compiled.result()
         compiled[1, 1, 1]  # loads it

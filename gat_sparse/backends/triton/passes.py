@@ -37,7 +37,8 @@ class Passes:
             spec.output,
             softmax=bool(spec.softmax),
             loops=bool(spec.loops),
-            edge_in_message=spec.edge_in_message and (has_features or "edge" in operands),
+            has_edge=has_features or "edge" in operands,
+            edge_in_message=bool(spec.edge_in_message),
             features=operands["edge_features"].width if has_features else 0,
         )
         self.score_width = spec.heads * self.config.score_channels
@@ -170,7 +171,7 @@ class Passes:
             read |= self._made(self.sums, topology)
             walks.along_rows(forward.aggregate, {**read, "messages": read["grad"]}, False)
         if spec.softmax:
-            read["summary"] = topology.index.new_empty((topology.size[1], spec.heads, 2), dtype=torch.int64)
+            read["summary"] = topology.index.new_empty((topology.size[1], 2, spec.heads), dtype=torch.int64)
         if self.sums or "bias" in self.shares:
             arguments = walks.arguments({**read, **of_rows}, walks.csr(False)[0])
             grid, constants = (programs, config.head_groups), (config, self.shares.get("bias"))

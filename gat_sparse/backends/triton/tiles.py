@@ -74,14 +74,21 @@ def load_parameter(base: Tile, row: Tile, config: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def pack(low: Tile, high: Tile) -> Tile:
-    """Two fp32 values as one int64, which takes one load."""
-    return low.to(tl.uint32, bitcast=True).to(tl.int64) | (high.to(tl.int32, bitcast=True).to(tl.int64) << 32)
+def unpack(pair: Tile, dtype: tl.constexpr) -> Tile:
+    return pair.to(tl.int32).to(dtype, bitcast=True), (pair >> 32).to(tl.int32).to(dtype, bitcast=True)
 
 
 @triton.jit
-def unpack(pair: Tile, dtype: tl.constexpr) -> Tile:
-    return pair.to(tl.int32).to(dtype, bitcast=True), (pair >> 32).to(tl.int32).to(dtype, bitcast=True)
+def load_pair(base: Tile, row: Tile, live: Tile, config: tl.constexpr) -> Tile:
+    """Two fp32 values a head, which are stored as one int64 so that they take one load."""
+    address, mask = locate(base, row.to(tl.int64) * config.heads, live, 1, 1, config)
+    return unpack(tl.load(address, mask, other=0), tl.float32)
+
+
+@triton.jit
+def store_pair(base: Tile, row: Tile, live: Tile, low: Tile, high: Tile, config: tl.constexpr) -> None:
+    pair = low.to(tl.uint32, bitcast=True).to(tl.int64) | (high.to(tl.int32, bitcast=True).to(tl.int64) << 32)
+    store(base, row, live, pair, 1, config)
 
 
 @triton.jit

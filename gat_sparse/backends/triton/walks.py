@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gat_sparse.backends.triton.config import Config
+from gat_sparse.backends.triton.forward import aggregate
 from gat_sparse.backends.triton.launch import ceil_div, launch
 
 if TYPE_CHECKING:
@@ -46,10 +47,10 @@ class Walks:
         rows, constants = self.topology.size[not by_source], (config, *constants)
         chunks = ceil_div(csr[1].size(0), config.chunk) if csr.bound_on_rows() > config.chunk else 0
         arguments = self.arguments(tensors, *csr, csr[0].new_empty(chunks * config.split_size, dtype=torch.float32))
+        registers = config.registers[kernel is not aggregate]
         for tails, blocks in ((1, self.blocks(chunks)), (0, programs or self.blocks(rows))):
-            launch(
-                kernel, (blocks, config.head_groups), arguments, (rows, tails, *self.numbers), constants, config.warps
-            )
+            numbers = rows, tails, *self.numbers
+            launch(kernel, (blocks, config.head_groups), arguments, numbers, constants, config.warps, registers)
 
     def over_edges(self, kernel: Any, tensors: Mapping[str, Tensor], first: int, stop: int) -> None:
         config, numbers = self.config, (first, stop, int(self.topology.flipped), *self.numbers)
