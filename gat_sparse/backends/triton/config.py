@@ -1,0 +1,97 @@
+"""What a kernel is compiled for. Launch shapes follow a rule, and `python -m benchmarks.gpu` sweeps its knobs."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+
+from gat_sparse.backends.triton.score import JitScore
+
+WARP = 32
+SPLIT_ROWS, SPLIT_HEADS = 3, 3  # the fields of a split's partial result: rows, and then values by head
+
+
+class Tuning(NamedTuple):
+    chunk: int = 128  # rows with more edges are split between programs; a power of two
+    unroll: int = 4  # edges of one row that a program loads at once
+    prefetch: int = 1  # whether a step loads the next step's entries
+    lane_channels: int = 4  # channels of a row that one thread holds, whatever their dtype
+    warps: int = 1
+    # Left to itself, the assembler saves registers by waiting for one edge's loads before it starts the next's.
+    forward_registers: int = 72
+    backward_registers: int = 96
+    programs: int = 16384  # cap for kernels that keep a share of the parameters' gradients per program
+
+
+TUNING = Tuning()
+
+
+@dataclass(frozen=True, eq=False)  # hashed at every launch, so by identity; Triton's disk cache reads the repr
+class Config:
+    """Tiles are [tile_heads, tile_rows, tile_channels]. A kernel learns the rest from which tensors it is given."""
+
+    heads: int
+    channels: int
+    score_channels: int
+    message_channels: int
+
+    tile_heads: int
+    tile_rows: int
+    tile_channels: int
+    lane_channels: int
+    head_groups: int
+    warps: int
+    registers: tuple[int, int]  # the limits for the forward and the backward walk
+    programs: int
+    unroll: int
+    prefetch: bool
+    chunk: int
+    split_size: int
+
+    score: JitScore | None
+    output: str
+    softmax: bool
+    loops: bool = False
+    has_edge: bool = False
+    edge_in_message: bool = False
+    features: int = 0  # if edge features are an operand, how many
+
+
+@functools.cache
+def configure(tuning: Tuning, heads: int, channels: int, score: JitScore | None, output: str, **rest: Any) -> Config:
+    tile_channels = triton.next_power_of_2(channels)
+    warps = min(16, max(tuning.warps, tile_channels // (2 * WARP * tuning.lane_channels)))
+    # A thread can load several channels at once only if every head starts at a multiple of that many.
+    lane_channels = math.gcd(tuning.lane_channels, channels)
+    lanes = warps * WARP * lane_channels
+    tile_heads = min(triton.next_power_of_2(heads), max(1, lanes // tile_channels))
+    head_groups = triton.cdiv(heads, tile_heads)
+    # The limits are for a thread with four channels and no term by edge. More would spill.
+    is_plain = tile_channels <= lanes and lane_channels <= 4 and not rest.get("has_edge")
+    most = min(255, 2048 // warps)
+    return Config(
+        heads=heads,
+        channels=channels,
+        score_channels=1 if score is not None and score.per_head else channels,
+        message_channels=1 if output == "edges" else channels,
+        tile_heads=tile_heads,
+        tile_rows=min(warps * WARP // 2, max(1, lanes // (tile_heads * tile_channels))),
+        tile_channels=tile_channels,
+        lane_channels=lane_channels,
+        head_groups=head_groups,
+        warps=warps,
+        registers=(min(tuning.forward_registers, most), min(tuning.backward_registers, most))
+        if is_plain
+        else (most, most),
+        programs=max(1, tuning.programs // (head_groups * warps)),
+        unroll=tuning.unroll,
+        prefetch=bool(tuning.prefetch),
+        # Wide rows get longer chunks, so that their partial results stay a few bytes an edge.
+        chunk=tuning.chunk * triton.next_power_of_2(triton.cdiv(heads * channels, 128)),
+        split_size=triton.cdiv(heads * (SPLIT_ROWS * channels + SPLIT_HEADS), 8) * 8,
+        score=score,
+        output=output,
+        **rest,
+    )
