@@ -114,6 +114,30 @@ def own_parameters(module: Module) -> dict[str, Any]:
     return module._parameters
 
 
+def state_of(module: Module) -> tuple[list[Any], list[Any]]:
+    """Live views of what a call depends on, beyond the module's plain attributes.
+
+    The first hold its parameters and submodules, and theirs. The others change in length when a hook is
+    registered or removed, or a submodule's `forward` is replaced.
+    """
+    children = [child for child in module._modules.values() if child is not None]
+    members = [module._modules.values(), *(owner._parameters.values() for owner in (module, *children))]
+    hooks = [value for name, value in vars(torch_module).items() if name.startswith("_global_") and "hooks" in name]
+    for owner in (module, *children):
+        hooks += [
+            value
+            for name, value in vars(owner).items()
+            if name.endswith("ward_hooks") or name.endswith("ward_pre_hooks")
+        ]
+    return members, [registry for registry in hooks if isinstance(registry, dict)] + [vars(child) for child in children]
+
+
+def thin_apply(function: Any) -> Callable[[Any, Any], Any]:
+    """`function.apply(first, *tensors)` outside `torch.func`, without torch's Python around it."""
+    apply = super(torch.autograd.Function, function).apply
+    return lambda first, tensors: apply(first, *map(torch._C._functorch.unwrap_if_dead, tensors))
+
+
 class _Absent:
     """Hides an inherited attribute."""
 

@@ -380,10 +380,65 @@ def test_a_training_step_on_a_new_graph_is_short(layer, monkeypatch):
         return trace
 
     for tracer in (None, trace):
-        edge_index, grad, earlier = torch.randint(25, (2, 54)), torch.randn(25, 8), sys.gettrace()
+        edge_index, earlier = torch.randint(25, (2, 54)), sys.gettrace()
         sys.settrace(tracer)
         try:
-            conv(x, edge_index).backward(grad)
+            conv(x, edge_index).sum().backward()
         finally:
             sys.settrace(earlier)
     assert 0 < count[0] <= 2500
+
+
+EDITS = {
+    "attribute": lambda conv: (
+        setattr(conv, "concat", False) or setattr(conv, "bias", None) or setattr(conv, "root_weight", False)
+    ),
+    "submodule": lambda conv: [
+        setattr(conv, name, copy.deepcopy(conv.get_submodule(name)).apply(halve)) for name in linears(conv)
+    ],
+    "parameter": lambda conv: [
+        setattr(lin, "weight", torch.nn.Parameter(lin.weight.cos())) for lin in linears(conv).values()
+    ],
+    "hook": lambda conv: [lin.register_forward_hook(lambda _m, _i, out: out.sin()) for lin in linears(conv).values()],
+    "forward": lambda conv: [
+        setattr(lin, "forward", lambda x, w=lin.weight: (x @ w.t()).sin()) for lin in linears(conv).values()
+    ],
+    "step hook": lambda conv: conv.register_message_forward_hook(lambda _m, _i, out: out.sin()),
+    "step": lambda conv: setattr(conv, "update", lambda inputs: inputs.sin()),
+    "flow": lambda conv: setattr(conv, "flow", "target_to_source"),
+    "dropout": lambda conv: setattr(conv, "dropout", 1.0),
+    "dtype": lambda conv: conv.float(),
+    "frozen": lambda conv: conv.requires_grad_(False),
+}
+
+
+def linears(conv):
+    return {name: module for name, module in conv.named_children() if name.startswith("lin")}
+
+
+def halve(linear):
+    linear.weight.data /= 2
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_edits_between_calls_take_effect(layer, edit):
+    pair, arguments = make_pair(layer, AUTO), inputs()
+    for _ in range(2):
+        assert_matches(*pair, *arguments)
+    assert pair[0]._shortcut is not None
+    for conv in pair:
+        EDITS[edit](conv)
+    for _ in range(2):
+        assert_matches(*pair, *arguments)
+
+
+def test_global_hooks_and_copies_between_calls_take_effect(layer):
+    pair, arguments = make_pair(layer, AUTO), inputs()
+    assert_matches(*pair, *arguments)
+    with torch.nn.modules.module.register_module_forward_hook(lambda _m, _i, out: out.sin() if out.dim() == 2 else out):
+        assert_matches(*pair, *arguments)
+    assert_matches(*pair, *arguments)
+    replicas = [conv._replicate_for_data_parallel() for conv in pair]
+    for replica, conv in zip(replicas, pair, strict=True):
+        replica._parameters = {name: None if p is None else p.sin() for name, p in conv._parameters.items()}
+    assert_close(*(replica(arguments[0].double(), arguments[1]) for replica in replicas))

@@ -146,3 +146,26 @@ def test_generated_code_is_never_inherited_or_pinned(ours):
     set_masks(conv, torch.zeros(2), EDGES)
     clear_masks(conv)
     assert "propagate" not in vars(conv) and type(conv).propagate is pyg.MessagePassing.propagate
+
+
+def test_thin_apply_differentiates():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, factor, x):
+            return x * factor
+
+        @staticmethod
+        def backward(ctx, grad):
+            return None, 5 * grad
+
+    x = X.clone().requires_grad_()
+    assert torch.equal(torch.autograd.grad(private.thin_apply(Scale)(2, [x]), x, X)[0], 5 * X)
+
+
+def test_the_state_of_a_module_is_live():
+    conv = pyg.GATConv(2, 2)
+    members, registries = private.state_of(conv)
+    before = sum(map(len, registries))
+    conv.lin.register_full_backward_hook(print), conv.register_message_forward_pre_hook(print)
+    conv.lin.weight = weight = torch.nn.Parameter(X)
+    assert sum(map(len, registries)) == before + 2 and any(held is weight for view in members for held in view)

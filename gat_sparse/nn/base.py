@@ -1,6 +1,7 @@
 """What the three layers add to PyG's: a backend, and the reasons for which a call needs real messages."""
 
 import functools
+import operator
 import warnings
 from typing import Any, Optional, TypeVar
 
@@ -13,18 +14,15 @@ from torch_geometric.typing import OptTensor
 from gat_sparse.backends.scatter import sum_by
 from gat_sparse.graph.loops import check_fill_value
 from gat_sparse.nn.checks import Features
+from gat_sparse.nn.shortcut import Shortcut
 from gat_sparse.ops import routing
 from gat_sparse.ops.attend import check_dropout
-from gat_sparse.private import GeneralMessagePassing, has_hooks, has_step_hooks
+from gat_sparse.private import GeneralMessagePassing, has_hooks, has_step_hooks, is_observed
 
 OptInt = Optional[int]  # noqa: UP045  (PyG inspects the steps' signatures, and cannot read `int | None`)
 Layer = TypeVar("Layer", bound=type["AttentionConv"])
 
 _STEPS = ("propagate", "edge_updater", "edge_update", "message", "aggregate", "update")
-
-
-def _steps_of(cls: Any) -> tuple[Any, ...]:
-    return cls.propagate, cls.edge_updater, cls.edge_update, cls.message, cls.aggregate, cls.update
 
 
 def stock_layer(cls: Layer) -> Layer:
@@ -34,7 +32,7 @@ def stock_layer(cls: Layer) -> Layer:
     def construct(self: Any, *arguments: Any, **options: Any) -> None:
         AttentionConv.__init__(self, *arguments, **options)
 
-    cls.__init__, cls._stock_steps = construct, _steps_of(cls)  # type: ignore[method-assign]
+    cls.__init__, cls._stock_steps = construct, cls._steps()  # type: ignore[method-assign]
     return cls
 
 
@@ -48,6 +46,7 @@ class AttentionConv(GeneralMessagePassing):
     _stock_steps: tuple[Any, ...]
     _returns_dropped = True  # whether the returned attention is after dropout
     _warned = False
+    _shortcut: Shortcut | None = None
     _attention_log: list[tuple[Tensor, Tensor]] | None = None
 
     def __init__(self, *arguments: Any, backend: str = "auto", **options: Any) -> None:
@@ -67,6 +66,15 @@ class AttentionConv(GeneralMessagePassing):
         """The backend that a call with `x` takes here and now, and the reason."""
         return routing.choose(self.backend, x if isinstance(x, Tensor) else x[0], self._needs_messages())
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_shortcut"}
+
+    def _repeat(self, x: Any, adjacency: Any, *options: Any) -> Tensor | None:
+        """The output, if this call is like the last one and has none of the `options`."""
+        if is_observed() or self._shortcut is None or any(map(operator.is_not, options, (None,) * len(options))):
+            return None
+        return self._shortcut.take(self, x, adjacency)
+
     def _needs_messages(self) -> str | None:
         if self.explain:
             return "an explainer masks the messages"
@@ -74,8 +82,12 @@ class AttentionConv(GeneralMessagePassing):
             return "a message-passing hook is registered"
         return self._override() if self._sums() else f"aggr is {self.aggr}, not a plain sum"
 
+    @classmethod
+    def _steps(cls) -> tuple[Any, ...]:
+        return cls.propagate, cls.edge_updater, cls.edge_update, cls.message, cls.aggregate, cls.update
+
     def _override(self) -> str | None:
-        steps = _steps_of(type(self))
+        steps = self._steps()
         if steps != self._stock_steps or any(map(self.__dict__.__contains__, _STEPS)):
             for name, step, stock in zip(_STEPS, steps, self._stock_steps, strict=True):
                 if step is not stock or name in self.__dict__:

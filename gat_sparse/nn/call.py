@@ -19,6 +19,7 @@ from gat_sparse.graph.loops import SUMS, list_edges, loop_features, repeat_edges
 from gat_sparse.nn.base import AttentionConv
 from gat_sparse.nn.checks import Features, Size, count_targets, edge_features, split_features
 from gat_sparse.nn.linear import edge_scores, fold, initialise, plain_parameters, project
+from gat_sparse.nn.shortcut import remember
 from gat_sparse.ops import routing
 from gat_sparse.ops.attend import attend, check_dropout
 from gat_sparse.ops.weights import attend_in_two_steps, expose
@@ -33,6 +34,7 @@ class Call:
     dtype: torch.dtype | None = None  # of the output, where the operands do not tell
     fill: str | None = None
     edge_id: Any = None  # of each listed edge, if loops were added
+    attended: Tensor | None = None  # the operation's output
     batch = 0
     draws_like_pyg = False  # lazy weights that are drawn later must find the random stream where PyG leaves it
 
@@ -79,6 +81,8 @@ class Call:
             and not (self.weighs or torch.is_autocast_enabled("cpu"))
             and (torch.compiler.is_compiling() or not is_observed())
         )
+        is_plain = self.fuses and self.edge_attr is None and isinstance(x, Tensor) and not self.batch
+        self.is_repeatable = is_plain and not torch.compiler.is_compiling()
 
     # The edges.
 
@@ -230,8 +234,8 @@ class Call:
     def attend(
         self, score: type[Score], constant: float, bias: Tensor | None = None, edge_in_message: bool = False
     ) -> Tensor:
-        layer, edges, tensors = self.layer, self.edges, self.tensors
-        spec = Spec(
+        layer, tensors = self.layer, self.tensors
+        spec = self.spec = Spec(
             self.backend,
             score,
             layer.heads,
@@ -248,11 +252,12 @@ class Call:
             tensors["bias"] = bias
         if self.draws_like_pyg:
             return self._attend_and_draw(spec)
-        return self._attend(spec) if self.weighs else attend(spec, edges, tensors)
+        return self._attend(spec)
 
     def _attend(self, spec: Spec) -> Tensor:
         if not self.weighs:
-            return attend(spec, self.edges, self.tensors)
+            self.attended = attend(spec, self.edges, self.tensors)
+            return self.attended
         out, self.attention = attend_in_two_steps(spec, self.edges, self.tensors, self.layer._returns_dropped)
         return out
 
@@ -276,6 +281,8 @@ class Call:
 
     def finish(self, out: Tensor) -> Any:
         """What the layer returns."""
+        if self.is_repeatable and out is self.attended and self.root is None:
+            remember(self.layer, self.spec, self.tensors, self.x_src)
         if self.root is not None:
             out = out + self.root
         if self.bias is not None:

@@ -60,6 +60,8 @@ class GATConv(LoopedConv, pyg.GATConv):
             out: `[targets, heads * out_channels]`, or `[targets, out_channels]` without `concat`.
             attention: `[edges, heads]`.
         """
+        if (out := self._repeat(x, edge_index, edge_attr, size, return_attention_weights)) is not None:
+            return out
         call = Call(self, x, edge_index, edge_attr, size, return_attention_weights, self.add_self_loops)
         tensors, lin = call.tensors, self.lin
         lin_src, lin_dst = (self.lin_src, self.lin_dst) if lin is None else (lin, lin)

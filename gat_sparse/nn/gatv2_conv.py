@@ -35,6 +35,8 @@ class GATv2Conv(LoopedConv, pyg.GATv2Conv):
         return_attention_weights: bool | None = None,
     ) -> Any:
         """As `GATConv.forward`, but targets must have features."""
+        if (out := self._repeat(x, edge_index, edge_attr, return_attention_weights)) is not None:
+            return out
         call = Call(self, x, edge_index, edge_attr, None, return_attention_weights, self.add_self_loops)
         one_projection = self.share_weights and isinstance(x, Tensor)
         call.add_root(self.res)

@@ -47,6 +47,8 @@ class TransformerConv(AttentionConv, pyg.TransformerConv):
         return_attention_weights: bool | None = None,
     ) -> Any:
         """As `GATConv.forward`, but targets must have features, and attention is returned before dropout."""
+        if (out := self._repeat(x, edge_index, edge_attr, return_attention_weights)) is not None:
+            return out
         call = Call(self, x, edge_index, edge_attr, None, return_attention_weights, False)
         call.project("query", self.lin_query, call.x_dst)
         call.project("key", self.lin_key, call.x_src)

@@ -11,7 +11,7 @@ from gat_sparse.graph.edges import Edges
 from gat_sparse.graph.topology import Topology
 from gat_sparse.ops import library, reference
 from gat_sparse.ops.plan import Plan, find_plan
-from gat_sparse.private import ORDINARY, is_observed, readable, version_of
+from gat_sparse.private import ORDINARY, is_observed, readable, thin_apply, version_of
 
 _requires_grad, _form_of = attrgetter("requires_grad"), attrgetter("dtype", "device", "shape")
 
@@ -41,7 +41,7 @@ def attend(spec: Spec, edges: Edges, tensors: dict[str, Tensor]) -> Tensor:
     if plan.misfit is not None:
         return reference.attend(spec, edges, tensors)
     if plan.wanted:
-        return Attend.apply((plan, topology), *values)
+        return _apply((plan, topology), values)
     return plan.kernels.forward(dict(zip(tensors, readable(list(values)), strict=True)), topology)[0]
 
 
@@ -71,3 +71,6 @@ class Attend(torch.autograd.Function):
             *held, grad = readable([*held, grad])
             found = plan.kernels.backward(dict(zip(names, held, strict=False)), held[len(names) :], grad, topology)
         return None, *map(found.get, plan.names)
+
+
+_apply = thin_apply(Attend)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gat_sparse.backends.numba.emit import INT32, INT64, Value, Variable, loop, maximum, when, where
 from gat_sparse.backends.numba.kernel import Kernel, Stages, count_tasks
-from gat_sparse.backends.numba.memory import empty
+from gat_sparse.backends.numba.memory import use_huge_pages
 from gat_sparse.backends.numba.vectors import clear
 
 EDGES_PER_TASK = 1 << 15
@@ -50,7 +50,7 @@ def copy_edges(source: Tensor, target: Tensor, size: tuple[int, int], earlier: T
     if earlier is not None:
         if not _checker(source.dtype, True, steps == (1, 1))(*ends, earlier.data_ptr(), *steps, edges, *size):
             return earlier
-    copy = empty(source, (2, edges), torch.int32)
+    use_huge_pages(copy := source.new_empty((2, edges), dtype=torch.int32))
     return (
         None if _checker(source.dtype, False, steps == (1, 1))(*ends, copy.data_ptr(), *steps, edges, *size) else copy
     )
@@ -102,6 +102,7 @@ def _sorter() -> Kernel:
 
 def group(index: Tensor, end: int, rows: int, loops: int) -> tuple[Tensor, Tensor]:
     edges = index.size(1)
-    ptr, entries = index.new_empty(rows + 2), empty(index, (edges + loops + OVERRUN, 2), torch.int32)
+    ptr, entries = index.new_empty(rows + 2), index.new_empty((edges + loops + OVERRUN, 2))
+    use_huge_pages(entries)
     _sorter()(index.data_ptr(), ptr.data_ptr(), entries.data_ptr(), end, edges, rows, loops)
     return ptr, entries

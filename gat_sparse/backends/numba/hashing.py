@@ -9,7 +9,7 @@ from torch import Tensor
 from gat_sparse.backends.interface import DRAW_BITS, HEAD_STRIDE, MIX_FIRST, MIX_SECOND, dropout_constants, sum_dtype
 from gat_sparse.backends.numba.emit import FLOAT32, FLOAT64, INT32, INT64, Value, loop, where
 from gat_sparse.backends.numba.kernel import Kernel, Stages, count_tasks
-from gat_sparse.backends.numba.memory import empty
+from gat_sparse.backends.numba.memory import use_huge_pages
 from gat_sparse.backends.numba.vectors import full, lane_numbers, load, padded, register_lanes, spans, store
 
 TASK_SIZE = 1 << 15
@@ -47,6 +47,7 @@ def _kernel(columns: int, dtype: torch.dtype) -> Kernel:
 
 def dropout(values: Tensor, seed: Tensor, rate: float) -> Tensor:
     wide = values.to(sum_dtype(values.dtype))
-    out, (rows, columns) = empty(wide, wide.shape, wide.dtype), wide.shape
+    out, (rows, columns) = wide.new_empty(wide.shape), wide.shape
+    use_huge_pages(out)
     _kernel(columns, wide.dtype)(wide.data_ptr(), out.data_ptr(), seed.data_ptr(), rows, *dropout_constants(rate))
     return out.to(values.dtype)

@@ -8,8 +8,8 @@ import struct
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
 from llvmlite import ir
+from torch import get_num_threads
 
 from gat_sparse.backends.numba import threads
 from gat_sparse.backends.numba.compiler import compile_function, new_function
@@ -140,10 +140,8 @@ class Kernel:
         self._function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(compile_function("kernel", [ADDRESS], main))
 
     def __call__(self, *arguments: float) -> int:
-        _held, address, size = workspace.held
-        team = threads.launcher(), torch.get_num_threads()
-        result = self._function(self._pack(*team, address, size, *arguments))
+        result = self._function(self._pack(threads.launcher(), get_num_threads(), *workspace.place, *arguments))
         if result > 0:  # the bytes that it needs
-            _held, address, size = workspace.grow(result)
-            result = self._function(self._pack(*team, address, size, *arguments))
+            _tensor, place = workspace.grow(result)
+            result = self._function(self._pack(threads.launcher(), get_num_threads(), *place, *arguments))
         return -result

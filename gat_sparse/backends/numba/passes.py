@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from gat_sparse.backends.interface import Operand, Spec, dropout_constants, output_shape
+from gat_sparse.backends.interface import Operand, Spec, dropout_constants
 from gat_sparse.backends.numba import splits
 from gat_sparse.backends.numba.backward import backward, walks_by_source
 from gat_sparse.backends.numba.emit import FLOAT64, INT32, INT64
 from gat_sparse.backends.numba.forward import forward
 from gat_sparse.backends.numba.kernel import Kernel
-from gat_sparse.backends.numba.memory import empty
+from gat_sparse.backends.numba.memory import use_huge_pages
 from gat_sparse.backends.numba.problem import Problem
 
 if TYPE_CHECKING:
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 _NUMBERS = dict.fromkeys(["sources", "targets", "edges", "chunk", "task_size", "threshold"], INT64)
 _NUMBERS |= {"kept_scale": FLOAT64, "constant": FLOAT64}
-_address = Tensor.data_ptr
+_address: Any = Tensor.data_ptr
+_new_like: Any = functools.partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 class _Compiled:
@@ -60,38 +61,34 @@ class Kernels:
         problem = self.problem = self.compiled.problem
         self.numbers = *dropout_constants(spec.dropout), spec.constant
         self.dtype, self.wanted, self.by_source = problem.dtype, problem.wanted, walks_by_source(problem)
-        self.converts = any(kind.dtype != self.dtype for name, kind in operands.items() if name != "seed")
+        dtypes = {spec.dtype, *(kind.dtype for name, kind in operands.items() if name != "seed")}
+        self.converts = dtypes != {self.dtype}
         self.saved_widths = [
             sum(width for end, width in problem.buffers.values() if end == wanted)
             for wanted in ("sources", "targets", "loops")
         ]
 
-    def allocate(self, like: Tensor, sources: int, targets: int, edges: int) -> list[Tensor]:
-        outputs = self._allocate(like, sources, targets, edges)
-        return [outputs[0].to(self.spec.dtype), *outputs[1:]]
-
-    def _allocate(self, like: Tensor, sources: int, targets: int, edges: int) -> list[Tensor]:
-        out = empty(like, output_shape(self.spec, targets, edges), self.dtype)
+    def allocate(self, like: Tensor, sources: int, targets: int, edges: int, dtype: Any = None) -> list[Tensor]:
+        out = like.new_empty(
+            (targets if self.problem.sums else edges, self.problem.out_width), dtype=dtype or self.spec.dtype
+        )
         if not self.wanted:
             return [out]
         by_source, by_target, by_loop = self.saved_widths
         size = sources * by_source + targets * by_target + (by_loop and torch.sym_min(sources, targets) * by_loop)
-        return [out, empty(like, size, self.dtype)]
+        return [out, like.new_empty(size, dtype=self.dtype)]
 
-    def _operands(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        found = list(map(tensors.__getitem__, self.names))
-        if self.converts:
-            return [tensor.to(self.dtype) if tensor.is_floating_point() else tensor for tensor in found]
-        return found
+    def _widened(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor if name == "seed" else tensor.to(self.dtype) for name, tensor in tensors.items()}
 
     def forward(self, tensors: Mapping[str, Tensor], topology: "Topology") -> list[Tensor]:
-        csr, size = topology.csr("numba", False, self.spec.loops), topology.size
-        operands, outputs = self._operands(tensors), self._allocate(topology.index, *size, topology.edges)
-        numbers = *size, topology.edges, splits.CHUNK, splits.TASK_SIZE, *self.numbers
-        self.compiled.forward(*map(_address, (*operands, *outputs, *csr)), *numbers)
-        if self.spec.dtype != self.dtype:
-            outputs[0] = outputs[0].to(self.spec.dtype)
-        return outputs
+        csr, counts = topology.csr("numba", False, self.spec.loops), (*topology.size, topology.edges)
+        wide = self._widened(tensors) if self.converts else tensors
+        outputs = self.allocate(topology.index, *counts, self.dtype)
+        use_huge_pages(*outputs)
+        pointers = map(_address, (*map(wide.get, self.names), *outputs, *csr))
+        self.compiled.forward(*pointers, *counts, splits.CHUNK, splits.TASK_SIZE, *self.numbers)
+        return [outputs[0].to(self.spec.dtype), *outputs[1:]] if self.converts else outputs
 
     def backward(
         self, tensors: Mapping[str, Tensor], saved: Sequence[Tensor], grad: Tensor, topology: "Topology"
@@ -99,10 +96,13 @@ class Kernels:
         csr = topology.csr("numba", False, self.spec.loops)
         if self.by_source:
             csr += topology.csr("numba", True, self.spec.loops)
-        operands, grad = self._operands(tensors), grad.to(self.dtype)
-        gradients = {name: empty(grad, tensors[name].shape, self.dtype) for name in self.wanted}
-        numbers = *topology.size, topology.edges, splits.CHUNK, splits.TASK_SIZE, *self.numbers
-        self.compiled.backward(*map(_address, (*operands, grad, *saved, *gradients.values(), *csr)), *numbers)
+        wide, grad = (self._widened(tensors), grad.to(self.dtype)) if self.converts else (tensors, grad)
+        gradients = list(map(_new_like, map(wide.get, self.wanted)))
+        use_huge_pages(*gradients)
+        pointers = map(_address, (*map(wide.get, self.names), grad, *saved, *gradients, *csr))
+        self.compiled.backward(*pointers, *topology.size, topology.edges, splits.CHUNK, splits.TASK_SIZE, *self.numbers)
         if self.converts:
-            return {name: gradient.to(tensors[name].dtype) for name, gradient in gradients.items()}
-        return gradients
+            gradients = [
+                gradient.to(tensors[name].dtype) for name, gradient in zip(self.wanted, gradients, strict=True)
+            ]
+        return dict(zip(self.wanted, gradients, strict=True))
