@@ -12,6 +12,7 @@ class Score:
 
     per_head: ClassVar[bool] = False  # whether a key or query has one value a head, and not one a channel
     has_att: ClassVar[bool] = False  # whether `att` is a parameter, with one value a channel
+    is_linear: ClassVar[bool] = False  # whether `term` is `key * query`, so that edge features need no projection
     named: ClassVar[dict[str, type["Score"]]] = {}  # a registered operator can be given only a name
 
     def __init_subclass__(cls) -> None:

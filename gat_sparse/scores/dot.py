@@ -6,6 +6,8 @@ from gat_sparse.scores.base import Lanes, Score
 class Dot(Score):
     """`key . query`, times the constant (Shi et al., 2021)."""
 
+    is_linear = True
+
     @staticmethod
     def term(key: Lanes, query: Lanes, att: Lanes, constant: Lanes, ops: Any) -> Lanes:
         return key * query

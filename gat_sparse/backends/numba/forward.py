@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gat_sparse.backends.numba import linear
+from gat_sparse.backends.numba import features, linear
 from gat_sparse.backends.numba.emit import Number, Value, loop, maximum, minimum, when, where
 from gat_sparse.backends.numba.kernel import Stages, count_tasks
 from gat_sparse.backends.numba.layout import Row
@@ -25,8 +25,12 @@ def forward(problem: Problem, stages: Stages, given: dict[str, Any]) -> None:
         _prepare_nodes(call, x, end)
     if "loop_features" in problem.buffers:
         fill_loops(call)
+    if "feature_query" in problem.buffers:
+        features.unproject(call, Matrix(call.arrays["query"], call.layout.width), call.arrays["feature_query"])
     if problem.sums or problem.spec.softmax:
         _aggregate(call)
+    if problem.sums_features:
+        _add_summed_features(call)
     if not problem.sums:
         _attention_weights(call)
 
@@ -58,11 +62,10 @@ def _prepare_nodes(call: Pass, x: str, end: str) -> None:
     for _, start, stop in call.stages.ranges(
         nodes, count_tasks(nodes * work, linear.TASK_SIZE, minimum(nodes // 24, MOST_TASKS))
     ):
-        for first in loop(start, stop, linear.PANEL):
-            last = minimum(first + linear.PANEL, stop)
+        for first, count in linear.panels(start, stop):
             if projection is not None:
-                projection.run(first, last - first)
-            for node in loop(first, last) if copied or derived else ():
+                projection.run(first, count)
+            for node in loop(first, first + count) if copied or derived else ():
                 for group in call.groups():
                     for role in copied:
                         _copy_row(call, role, node, group)
@@ -85,6 +88,7 @@ def _aggregate(call: Pass) -> None:
     sizes = {"row_max": 1, "total": 1} if softmax else {}
     sizes |= {"sum": layout.vectors} if problem.sums else {}
     sizes |= {"sloped_total": 1, "sloped_sum": layout.vectors} if problem.sums_dout_dscore else {}
+    sizes |= {"feature_sum": problem.feature_layout.vectors} if problem.sums_features else {}
     lowest = float(np.finfo(str(problem.dtype).removeprefix("torch.")).min)  # finite, so that -inf gets a weight of 0
     walk = call.walk(False, sum(sizes.values()))
 
@@ -123,26 +127,42 @@ def _absorb(call: Pass, edge: Edge, state: dict[str, Row]) -> None:
         message = edge.message(vector)
         for name, factor in factors.items():
             state[name][vector] += factor * message
+    if "feature_sum" in state:
+        for vector, _, _, values in call.problem.feature_layout.shared(edge.features):
+            state["feature_sum"][vector] += dropped * values
 
 
 def _finish(call: Pass, target: Value, group: Number, state: dict[str, Row], is_empty: Value) -> None:
-    layout, arrays = call.layout, call.arrays
+    layout, arrays, inv_sum = call.layout, call.arrays, call.layout.full(1)
     if "total" in state:
         total = state["total"][0]
         # Unless the caller masked them, a row of -inf logits is NaN, as in PyG.
         inv_sum = where(total == 0 if "edge_logits" in call.given else is_empty, 0.0, 1 / total)
-        if "statistics" in arrays:
-            for stored, value in zip(call.statistics(target, group), (state["row_max"][0], inv_sum), strict=True):
-                stored[0] = value
-        for vector in layout.each() if "sum" in state else ():
-            state["sum"][vector] = mean = state["sum"][vector] * inv_sum
-            if "sum" in arrays:
-                layout.row(arrays["sum"], target, group)[vector] = mean
-            if "dout_dscore" in arrays:
-                centred = state["sloped_sum"][vector] - state["sloped_total"][0] * mean
-                layout.row(arrays["dout_dscore"], target, group)[vector] = centred * inv_sum
-    if "sum" in state:
+    if "statistics" in arrays:
+        for stored, value in zip(call.statistics(target, group), (state["row_max"][0], inv_sum), strict=True):
+            stored[0] = value
+    for vector in layout.each() if "sum" in state else ():
+        state["sum"][vector] = mean = state["sum"][vector] * inv_sum
+        if "sum" in arrays:
+            layout.row(arrays["sum"], target, group)[vector] = mean
+        if "dout_dscore" in arrays:
+            centred = state["sloped_sum"][vector] - state["sloped_total"][0] * mean
+            layout.row(arrays["dout_dscore"], target, group)[vector] = centred * inv_sum
+    if "feature_sum" in state:
+        stored = call.problem.feature_layout.row(arrays["feature_sum"], target, group)
+        for vector in stored.each():
+            stored[vector] = state["feature_sum"][vector] * inv_sum
+    elif "sum" in state:
         _write_output(call, target, group, state["sum"])
+
+
+def _add_summed_features(call: Pass) -> None:
+    for _, start, stop in call.stages.ranges(call.given["targets"], features.count_tasks(call)):
+        for first, count in linear.panels(start, stop):
+            features.project(call, call.arrays["feature_sum"], call.arrays["sum"], first, count)
+            for target in loop(first, first + count):
+                for group in call.groups():
+                    _write_output(call, target, group, call.layout.row(call.arrays["sum"], target, group))
 
 
 def _write_output(call: Pass, target: Value, group: Number, row: Row) -> None:

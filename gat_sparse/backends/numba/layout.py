@@ -6,6 +6,7 @@ Rows are padded with zeros to whole vectors, so edge loops need no masks.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,7 +25,6 @@ from gat_sparse.backends.numba.vectors import (
     shuffle,
     store,
     sum_cycles,
-    sum_lanes,
 )
 
 MOST_UNROLLED = 12  # a group with more vectors is walked in a loop, with its sums in memory
@@ -78,11 +78,14 @@ def _cost(heads: int, channels: int, lanes: int, period: int) -> float:
 class Layout:
     """Rows of `heads` x `channels`, as `groups` groups of `period` heads, with `vectors` vectors each."""
 
-    def __init__(self, heads: int, channels: int, element: Any) -> None:
+    def __init__(self, heads: int, channels: int, element: Any, like: "Layout | None" = None) -> None:
+        """Per-head vectors of the layout that it is `like` fit this one too."""
         self.heads, self.channels, self.element = heads, channels, element
-        lanes = self.lanes = min(register_lanes(element), padded(heads) * padded(channels))
+        lanes = self.lanes = like.lanes if like else min(register_lanes(element), padded(heads) * padded(channels))
         periods = [1 << k for k in range(lanes.bit_length()) if heads % (1 << k) == 0 or 1 << k == padded(heads)]
-        period = self.period = min(periods, key=functools.partial(_cost, heads, channels, lanes))
+        period = self.period = (
+            like.period if like else min(periods, key=functools.partial(_cost, heads, channels, lanes))
+        )
         self.groups, self.vectors = -(-heads // period), -(-channels * period // lanes)
         self.group_heads, self.group_width = min(heads, period), self.vectors * lanes
         self.width = self.groups * self.group_width
@@ -132,8 +135,26 @@ class Layout:
     def sum_products(self, first: Row, second: Row) -> Value:
         return self.sum_channels(lambda vector: first[vector] * second[vector])
 
-    def sum_heads(self, per_head: Value) -> Value:
-        return sum_lanes(shuffle(per_head, range(self.period)))
+    def sum_heads(self, vector: Value) -> Value:
+        """By channel."""
+        for _ in range(self.period.bit_length() - 1):
+            vector = functools.reduce(Value.__add__, deinterleave(vector, 2))
+        return vector
+
+    def shared(self, channels: Pointer) -> Iterator[tuple[Any, Any, int, Value]]:
+        """Vectors of a row that all heads share: each one's number, first channel, count of channels and value."""
+        run = self.lanes // self.period
+        whole, rest = divmod(self.channels, run)
+        for vector, count in itertools.chain(((k, run) for k in each(whole)), [(whole, rest)] * (rest > 0)):
+            values = load(channels + vector * run, count, run)
+            yield vector, vector * run, count, shuffle(values, (lane // self.period for lane in range(self.lanes)))
+
+    def sum_shared(self, row: Row, channels: Pointer) -> Value:
+        """By head, `row` times a row that all heads share."""
+        totals = [Variable(self.full(-0.0)) for _ in range(2)]
+        for k, (vector, _, _, values) in enumerate(self.shared(channels)):
+            totals[k % 2].value += row[vector] * values
+        return sum_cycles(totals[0].value + totals[1].value, self.period)
 
     def _blocks(self) -> Iterator[tuple[Any, int, int]]:
         """Runs of channels that fill a vector for each head: the first channel, their number, and their vectors."""

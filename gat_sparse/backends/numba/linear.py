@@ -49,6 +49,12 @@ class Linear(NamedTuple):
         return -(-self.width // tile) * tile
 
 
+def panels(start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
+    """The first node and the number of nodes of each."""
+    for first in loop(start, stop, PANEL):
+        yield first, minimum(stop - first, PANEL)
+
+
 def pack_vector(stages: Stages, given: Pointer, positions: Sequence[int], width: int, features: int = 1) -> Pointer:
     """A caller's [len(positions), features] as [features, width]."""
     packed = stages.temporary(given.element, features * width)
@@ -171,8 +177,7 @@ def linear_backward(stages: Stages, x: Matrix, nodes: Value, linears: Sequence[L
             with when(first_feature == 0):
                 clear(mine + bias_start, linear.padded_width())
 
-        for first in loop(start, stop, PANEL):
-            rows = minimum(stop - first, PANEL)
+        for first, rows in panels(start, stop):
             for linear, (_, bias_start) in zip(linears, starts, strict=True):
                 if linear.d_bias is not None:
                     with when(first_feature == 0):

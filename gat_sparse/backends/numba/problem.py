@@ -25,6 +25,8 @@ class Problem:
         self.head_width, self.out_width = layout.groups * layout.period, output_shape(spec, 0, 0)[1]
         self.per_head, self.sums = spec.score is not None and spec.score.per_head, spec.output != "edges"
         self.features = operands["edge_features"].width if "edge_features" in operands else 0
+        self.feature_layout = Layout(spec.heads, self.features or 1, self.element, layout)
+        self.feature_route = self._route_features() if self.features else None
         self.wanted = [name for name, operand in operands.items() if operand.needs_grad]
 
         self.origin: dict[str, str] = {}
@@ -37,8 +39,13 @@ class Problem:
         self.sums_dout_dscore = self.per_head and self.sums and spec.softmax and self.needs_grad("query")
 
         buffers = {role: (self.end(role), self.width(role)) for role in self.origin if self.is_stored(role)}
-        if self.wanted and self.sums and spec.softmax:
+        self.sums_features = self.feature_route == "by target" and spec.edge_in_message
+        if self.sums_features or (self.wanted and self.sums and spec.softmax):
             buffers["sum"] = "targets", layout.width
+        if self.sums_features:
+            buffers["feature_sum"] = "targets", self.feature_layout.width
+        if self.feature_route == "by target" and spec.score is not None:
+            buffers["feature_query"] = "targets", self.feature_layout.width
         if self.sums_dout_dscore:
             buffers["dout_dscore"] = "targets", layout.width
         if spec.softmax and (self.wanted or not self.sums):
@@ -47,6 +54,12 @@ class Problem:
             buffers["loop_features"] = "loops", self.features
         # Those of whole vectors come first, and so stay aligned.
         self.buffers = dict(sorted(buffers.items(), key=lambda item: -min(item[1][1] & -item[1][1], 16)))
+
+    def _route_features(self) -> str:
+        """Features are projected "by head" or "by edge", unless `features.py` can do that "by target"."""
+        if self.score is None or self.score.is_linear:
+            return "by target"
+        return "by head" if self.per_head else "by edge"
 
     @staticmethod
     def end(role: str) -> str:
@@ -66,6 +79,12 @@ class Problem:
         if role == "root" or self.is_per_head(role):
             return range(self.out_width if role == "root" else self.spec.heads)
         return self.layout.positions
+
+    def edge_weight_shape(self) -> tuple[Any, int, int]:
+        """Where its rows start, the step between their features, and the number of those, once it is packed."""
+        if self.feature_route == "by head":
+            return self.feature_layout.positions, self.feature_layout.width, 1
+        return self.layout.positions, self.layout.width, self.features
 
     def is_stored(self, role: str) -> bool:
         """Whether the role has a buffer of its own."""

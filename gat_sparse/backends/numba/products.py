@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from gat_sparse.backends.numba import processor
 from gat_sparse.backends.numba.compiler import subroutine
 from gat_sparse.backends.numba.emit import INT32, INT64, Number, Pointer, Value, Variable, integer, loop, minimum
-from gat_sparse.backends.numba.vectors import bits_of, full, load, padded, register_lanes, spans, store
+from gat_sparse.backends.numba.vectors import bits_of, cycle, full, load, padded, register_lanes, spans, store
 
 _ZEROS = array.array("d", [0.0] * 128)
 
@@ -47,12 +47,15 @@ def tiles(width: int, element: Any) -> Iterator[tuple[Any, int]]:
 
 
 def multiply(out: Matrix, left: Matrix, right: Matrix, shape: tuple[Number, Number, int], **options: Any) -> None:
-    """`out = left @ right + plus` for one tile, of `shape` (rows, terms, width). `left` may be `transposed`."""
-    rows, terms, width = shape
+    """`out = left @ right + plus` for one tile, of `shape` (rows, terms, width). `left` may be `transposed`.
+
+    With a `period`, each element of `left` is that many values, which repeat along the columns of `right`.
+    """
+    (rows, terms, width), period = shape, options.get("period", 1)
     plus = options.get("plus") or zeros(out.pointer.element)
-    steps = (1, left.stride) if options.get("transposed") else (left.stride, 1)
+    steps = (period, left.stride) if options.get("transposed") else (left.stride, period)
     strides = map(integer, (out.stride, plus.stride, *steps, right.stride, rows, terms))
-    _multiply(width, out.pointer, plus.pointer, left.pointer, right.pointer, *strides)
+    _multiply(width, period, out.pointer, plus.pointer, left.pointer, right.pointer, *strides)
 
 
 def zeros(element: Any) -> Matrix:
@@ -60,7 +63,9 @@ def zeros(element: Any) -> Matrix:
 
 
 @subroutine
-def _multiply(width: int, out: Pointer, plus: Pointer, left: Pointer, right: Pointer, *numbers: Value) -> None:
+def _multiply(
+    width: int, period: int, out: Pointer, plus: Pointer, left: Pointer, right: Pointer, *numbers: Value
+) -> None:
     out_stride, plus_stride, row_step, term_step, right_stride, rows, terms = numbers
     parts = tile_parts(width, out.element)
     spare = 1 if "fma" in processor.FEATURES or processor.REGISTERS > 16 else 2
@@ -72,9 +77,9 @@ def _multiply(width: int, out: Pointer, plus: Pointer, left: Pointer, right: Poi
         for term in loop(0, terms):
             factors = [load(right + (term * right_stride + offset), count) for offset, count in parts]
             for row_left, totals in zip(lefts, sums, strict=True):
-                scalar = row_left[term * term_step]
+                element = load(row_left + term * term_step, period)
                 for total, factor in zip(totals, factors, strict=True):
-                    total.value += factor * scalar
+                    total.value += factor * cycle(element, factor.type.count)
         results = [
             (out + (row * out_stride + offset), total.value + load(plus + (row * plus_stride + offset), count), count)
             for row, totals in zip(block, sums, strict=True)

@@ -36,8 +36,7 @@ class Pass:
         for name in {"att", "att_source", "att_target"}.intersection(given):
             self.arrays[name] = pack_vector(stages, given[name], self.layout.positions, self.layout.width)
         if problem.features:
-            shape = problem.positions("key"), problem.width("key"), problem.features
-            self.arrays["edge_weight"] = pack_vector(stages, given["edge_weight"], *shape)
+            self.arrays["edge_weight"] = pack_vector(stages, given["edge_weight"], *problem.edge_weight_shape())
 
     def csr(self, by_source: bool) -> CSR:
         end = "source" if by_source else "target"
@@ -84,14 +83,16 @@ class Pass:
 
     def prefetch_edge(self, edge_id: Value, group: Number, *others: str) -> None:
         """An edge's own values lie in input order, so they are as scattered as the rows."""
-        layout, given = self.layout, self.given
-        for name in ("edge_logits", *others, *["edge"] * self.problem.per_head):
-            if name in given:
+        layout, given, problem = self.layout, self.given, self.problem
+        for name in ("edge_logits", "edge", "edge_features", *others):
+            if name not in given or (name == "grad" and problem.sums):
+                continue
+            if name.endswith("features"):
+                prefetch(given[name] + edge_id * problem.features, problem.features)
+            elif name == "edge" and not problem.per_head:
+                prefetch(layout.in_callers_rows(given[name], edge_id, group), layout.group_heads * layout.channels)
+            else:
                 prefetch(layout.per_head(given[name], edge_id, group).pointer, layout.group_heads)
-        if "edge" in given and not self.problem.per_head:
-            prefetch(layout.in_callers_rows(given["edge"], edge_id, group), layout.group_heads * layout.channels)
-        if self.problem.features:
-            prefetch(given["edge_features"] + edge_id * self.problem.features, self.problem.features)
 
 
 class Edge:
@@ -102,7 +103,10 @@ class Edge:
     ) -> None:
         self.call, self.group, self.id, problem = call, group, edge_id, call.problem
         self._value = call.row("value", source, group) if problem.sums else None
-        self._own = self._project_features() if problem.features else self._read_own()
+        self._target, self._own = target, self._read_own()
+        if problem.features:
+            self.features = call.features_in(call.given["edge_features"], call.arrays.get("loop_features"), edge_id)
+            self._own = None if problem.feature_route == "by target" else self._project_features()
         if problem.score is not None:
             self._key, self._query = call.row("key", source, group), query or call.row("query", target, group)
             self._att = call.parameter("att", group) if problem.score.has_att else None
@@ -119,19 +123,23 @@ class Edge:
 
     def _project_features(self) -> Row:
         call, problem = self.call, self.call.problem
-        self.features = call.features_in(call.given["edge_features"], call.arrays.get("loop_features"), self.id)
         row = call.variables(problem.vectors("key"))
-        for feature in self.each_feature():
-            weight, scalar = problem.row("key", call.arrays["edge_weight"], feature, self.group), self.features[feature]
+        if problem.per_head:
+            total = self.dot_features(call.arrays["edge_weight"], 0)
+            row[0] = total + (total - total)  # the sum over channels that is folded into the weight makes inf NaN
+        for feature in () if problem.per_head else self.each_feature():
+            weight, scalar = call.layout.row(call.arrays["edge_weight"], feature, self.group), self.features[feature]
             for vector in row.each():
                 row[vector] += weight[vector] * scalar
-        if problem.per_head:  # the sum over channels that is folded into the weight would turn an inf into NaN
-            row[0] += row[0] - row[0]
         return row
+
+    def dot_features(self, rows: Pointer, node: Number) -> Value:
+        layout = self.call.problem.feature_layout
+        return layout.sum_shared(layout.row(rows, node, self.group), self.features)
 
     def each_feature(self) -> Any:
         problem = self.call.problem
-        unrolled = problem.features * problem.vectors("key") <= 16
+        unrolled = problem.features * problem.layout.vectors <= 16
         return range(problem.features) if unrolled else loop(0, problem.features)
 
     def message(self, vector: Number) -> Value:
@@ -152,7 +160,10 @@ class Edge:
             def term(vector: Number) -> Value:
                 return score.term(*self._operands(vector))
 
-            terms.append(score.logit(term(0) if score.per_head else call.layout.sum_channels(term), call.constant))
+            total = term(0) if score.per_head else call.layout.sum_channels(term)
+            if "feature_query" in call.arrays:
+                total += self.dot_features(call.arrays["feature_query"], self._target)
+            terms.append(score.logit(total, call.constant))
         if "edge_logits" in call.given:
             terms.append(call.layout.per_head(call.given["edge_logits"], self.id, self.group)[0])
         return sum(terms[1:], terms[0])

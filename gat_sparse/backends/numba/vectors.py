@@ -96,10 +96,6 @@ def sum_cycles(vector: Value, period: int) -> Value:
     return vector
 
 
-def sum_lanes(vector: Value) -> Value:
-    return Value(builder().extract_element(sum_cycles(vector, 1).ir, INT32(0)))
-
-
 def bits_of(mask: Value) -> Value:
     """A bit for each lane."""
     bits = builder().bitcast(mask.ir, ir.IntType(mask.type.count))
