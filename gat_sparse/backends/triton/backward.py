@@ -18,7 +18,7 @@ from gat_sparse.backends.triton.edge import (
     recompute_weight,
     score_edge,
 )
-from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, store_partial, take_step
+from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, longest, store_partial, take_step
 from gat_sparse.backends.triton.tiles import (
     Tile,
     load,
@@ -125,7 +125,7 @@ def _differentiate(
     d_query, d_att = d_key, d_key
     if config.score is not None:
         d_key, d_query, d_att = config.score.derivative(
-            d_logit, key, query, call[ATT], call[CONSTANT], tl.constexpr(config.score)
+            d_logit, key, query, call[ATT], call[CONSTANT], config.score.ops
         )
     if tensors.d_edge is not None:
         d_edge = d_key
@@ -192,8 +192,8 @@ def backpropagate(
             own = _load_target(tensors, call, row, length > 0, config)
         d_value, d_own = zeros(config.channels, config), zeros(config.score_channels, config)
 
-        step, steps, ahead = 0, tl.max(length), load_entries(tensors, start, length, 0, config)
-        while step < steps:
+        ahead = load_entries(tensors, start, length, 0, config)
+        for step in range(0, longest(length), config.unroll):
             taken, ahead = take_step(tensors, ahead, start, length, step, config)
             if by_source:
                 others = [_load_target(tensors, call, edge[0], edge[2], config) for edge in taken]
@@ -219,7 +219,6 @@ def backpropagate(
                     d_value = tl.fma(weight, target[1], d_value)
                 if sums_att:
                     d_att += d_att_term
-            step += config.unroll
 
         if tails:
             if tensors.d_value is not None:
@@ -229,14 +228,12 @@ def backpropagate(
             if sums_att:
                 store_partial(tensors, start, exists, d_att, D_ATT, config.channels, config)
         else:
-            slot = start + length
-            while tl.max(tail) > 0:
-                d_value += load_partial(tensors, slot, tail > 0, D_VALUE, config.channels, config)
-                d_own += load_partial(tensors, slot, tail > 0, D_OWN, config.score_channels, config)
+            for done in range(0, longest(tail), config.chunk):
+                slot, live = start + length + done, tail > done
+                d_value += load_partial(tensors, slot, live, D_VALUE, config.channels, config)
+                d_own += load_partial(tensors, slot, live, D_OWN, config.score_channels, config)
                 if sums_att:
-                    d_att += load_partial(tensors, slot, tail > 0, D_ATT, config.channels, config)
-                slot += tl.minimum(tail, config.chunk)
-                tail -= tl.minimum(tail, config.chunk)
+                    d_att += load_partial(tensors, slot, live, D_ATT, config.channels, config)
             if by_source:
                 sums = d_value, d_own, d_att, d_att_target
                 d_att, d_att_target = _finish_source(tensors, row, exists, own[1], sums, config)

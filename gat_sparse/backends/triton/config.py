@@ -10,11 +10,12 @@ import triton
 from gat_sparse.backends.triton.score import JitScore
 
 WARP = 32
+MARKED = 64  # a CSR names the row of every such slot, so that a split of a tail need not search for it
 SPLIT_ROWS, SPLIT_HEADS = 3, 3  # the fields of a split's partial result: rows, and then values by head
 
 
 class Tuning(NamedTuple):
-    chunk: int = 128  # rows with more edges are split between programs; a power of two
+    chunk: int = 128  # rows with more edges are split between programs; a power of two, from MARKED up
     unroll: int = 4  # edges of one row that a program loads at once
     prefetch: int = 1  # whether a step loads the next step's entries
     lane_channels: int = 4  # channels of a row that one thread holds, whatever their dtype

@@ -18,8 +18,8 @@ DRAW_BITS = tl.constexpr(interface.DRAW_BITS)
 
 @triton.jit
 def _mix(bits: Tile) -> Tile:
-    bits = tl.mul(bits ^ (bits >> 16), MIX_FIRST, sanitize_overflow=False)
-    bits = tl.mul(bits ^ (bits >> 15), MIX_SECOND, sanitize_overflow=False)
+    bits = (bits ^ (bits >> 16)) * MIX_FIRST
+    bits = (bits ^ (bits >> 15)) * MIX_SECOND
     return bits ^ (bits >> 15)
 
 
@@ -34,7 +34,7 @@ def start_dropout(seed: Tile, head: Tile, threshold: Tile, kept_scale: Tile) -> 
 @triton.jit
 def dropout_factor(state: Tile, edge_id: Tile) -> Tile:
     seed, stream, threshold, kept_scale = state
-    bits = _mix(tl.add(_mix(edge_id.to(tl.uint32) ^ seed), stream, sanitize_overflow=False))
+    bits = _mix(_mix(edge_id.to(tl.uint32) ^ seed) + stream)
     return tl.where((bits >> (32 - DRAW_BITS)).to(tl.int32) >= threshold, kept_scale, 0.0)
 
 

@@ -118,7 +118,7 @@ def score_edge(
             message = message + term
 
     if config.score is not None:
-        terms = config.score.term(key, query, call[ATT], call[CONSTANT], tl.constexpr(config.score))
+        terms = config.score.term(key, query, call[ATT], call[CONSTANT], config.score.ops)
         logit = config.score.logit(over_channels(terms), call[CONSTANT])
         if tensors.edge_logits is not None:
             logit += load(tensors.edge_logits, edge_id, live, 1, config)

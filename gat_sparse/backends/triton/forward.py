@@ -15,7 +15,7 @@ from gat_sparse.backends.triton.edge import (
     recompute_weight,
     score_edge,
 )
-from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, store_partial, take_step
+from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, longest, store_partial, take_step
 from gat_sparse.backends.triton.tiles import Tile, load, load_pair, load_parameter, store, store_pair, zeros
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # finite, so a row of -inf logits gets weights of zero
@@ -58,7 +58,7 @@ def _term_of_edge(
     slope = 0.0
     if tensors.dout_dscore is not None:
         slope = config.score.derivative(
-            zeros(1, config) + 1, key, query, call[ATT], call[CONSTANT], tl.constexpr(config.score)
+            zeros(1, config) + 1, key, query, call[ATT], call[CONSTANT], config.score.ops
         )[1]
     factor = kept
     if not config.softmax:
@@ -128,8 +128,8 @@ def aggregate(
     sums, row_sums = zeros(1, config), zeros(config.message_channels, config)
     state = sums + LOWEST, sums, row_sums, sums, row_sums
 
-    step, steps, ahead = 0, tl.max(length), load_entries(tensors, start, length, 0, config)
-    while step < steps:
+    ahead = load_entries(tensors, start, length, 0, config)
+    for step in range(0, longest(length), config.unroll):
         taken, ahead = take_step(tensors, ahead, start, length, step, config)
         if tensors.messages is not None:  # new loops have none
             taken = [(edge[0], edge[1], edge[2] & (edge[1] < edges)) for edge in taken]
@@ -138,16 +138,12 @@ def aggregate(
         for k in tl.static_range(len(taken)):
             terms += (_term_of_edge(tensors, call, taken[k], edge_terms[k], sources[k], query, config),)
         state = _absorb(state, terms, config)
-        step += config.unroll
 
     if tails:
         _store_split(tensors, start, exists, state, config)
     else:
-        slot = start + length
-        while tl.max(tail) > 0:
-            state = _absorb(state, (_term_of_split(tensors, slot, tail > 0, config),), config)
-            slot += tl.minimum(tail, config.chunk)
-            tail -= tl.minimum(tail, config.chunk)
+        for done in range(0, longest(tail), config.chunk):
+            state = _absorb(state, (_term_of_split(tensors, start + length + done, tail > done, config),), config)
         _finish(tensors, row, exists, length == 0, state, config)
 
 

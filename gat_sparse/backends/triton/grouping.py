@@ -5,17 +5,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gat_sparse.backends.triton.config import MARKED
 from gat_sparse.backends.triton.launch import ceil_div, launch
 from gat_sparse.backends.triton.tiles import Tile
 
 BLOCK, RANKED_BLOCK, RANKED_STEP = 1024, 32, tl.constexpr(256)
 # Up to this many slots and rows, comparing every pair in one launch beats the dozen launches of a sort.
 MOST_RANKED = 12_000
+_MARKED = tl.constexpr(MARKED)
 WINDOW = 128  # rows are ordered by length only among this many neighbours, which keeps the graph's locality
 
 
 class CSR(tuple[Tensor, Tensor, Tensor]):
-    """`ptr`, `entries`, and the `order` in which programs take the rows. All are int32."""
+    """`ptr`, `entries` and `order`, all int32. The last has the rows as programs take them, then each marked slot's."""
 
     _walks = 0
     _longest: Tensor | None = None
@@ -54,6 +56,11 @@ def _store_entries(entries: Tile, slot: Tile, edge_id: Tile, live: Tile, index: 
     tl.store(entries + 2 * slot[:, None] + tl.arange(0, 2)[None, :], entry, live[:, None])
 
 
+@triton.jit
+def _mark(order: Tile, rows: Tile, slot: Tile, row: Tile, live: Tile) -> None:
+    tl.store(order + rows + slot // _MARKED, row, live & (slot % _MARKED == 0))
+
+
 @triton.jit(do_not_specialize=["index", "end", "edges", "rows", "loops"])
 def rank(
     index: Tile,
@@ -68,7 +75,8 @@ def rank(
 ) -> None:
     """Places one block of edges, and fills one block of `ptr`, by counting what comes before each."""
     lane, slots = _lanes(block).to(tl.int32), edges + loops
-    key = _row_of(index, end, lane, edges, rows, loops) * slots + lane
+    own = _row_of(index, end, lane, edges, rows, loops)
+    key = own * slots + lane
     before, earlier_rows = tl.zeros((block, RANKED_STEP), tl.int32), tl.zeros((block, RANKED_STEP), tl.int32)
     first = 0
     while first < slots:
@@ -77,7 +85,9 @@ def rank(
         before += ((row * slots + edge_id)[None, :] < key[:, None]).to(tl.int32)
         earlier_rows += (row[None, :] < lane[:, None]).to(tl.int32)
         first += RANKED_STEP
-    _store_entries(entries, tl.sum(before, 1), lane, lane < slots, index, end, edges)
+    slot = tl.sum(before, 1)
+    _store_entries(entries, slot, lane, lane < slots, index, end, edges)
+    _mark(order, rows, slot, own, lane < slots)
     tl.store(ptr + lane, tl.sum(earlier_rows, 1), lane <= rows)
     tl.store(order + lane, lane, lane < rows)
 
@@ -95,6 +105,7 @@ def place(
     edge_ids: Tile,
     ptr: Tile,
     entries: Tile,
+    order: Tile,
     end: Tile,
     edges: Tile,
     rows: Tile,
@@ -104,6 +115,7 @@ def place(
     """Fills one block of `entries` and one block of `ptr` from the sorted keys."""
     lane = _lanes(block)
     _store_entries(entries, lane, tl.load(edge_ids + lane, lane < slots, other=0), lane < slots, index, end, edges)
+    _mark(order, rows, lane, tl.load(keys + lane, lane < slots), lane < slots)
     if tl.program_id(0).to(tl.int64) * block <= rows:
         before = tl.zeros_like(lane)  # how many keys are below this lane's row
         span = slots.to(tl.int64) + 1
@@ -130,7 +142,7 @@ def group(index: Tensor, end: int, rows: int, loops: int) -> CSR:
     lanes = max(slots, rows + 1)
 
     def allocate() -> CSR:
-        return CSR((index.new_empty(rows + 1), index.new_empty((slots, 2)), index.new_empty(rows)))
+        return CSR((index.new_empty(rows + 1), index.new_empty((slots, 2)), index.new_empty(rows + ceil_div(slots, MARKED))))
 
     if lanes <= MOST_RANKED:
         csr, grid = allocate(), (ceil_div(lanes, RANKED_BLOCK), 1)
@@ -139,8 +151,8 @@ def group(index: Tensor, end: int, rows: int, loops: int) -> CSR:
     keys = index.new_empty(slots)
     launch(sort_keys, (ceil_div(slots, BLOCK), 1), (index, keys), (end, edges, rows, loops), (BLOCK,))
     keys, edge_ids = keys.sort(stable=True)
-    ptr, entries, order = csr = allocate()  # once the sort has freed its scratch memory
-    tensors = index, keys, edge_ids, ptr, entries
+    ptr, _, order = csr = allocate()  # once the sort has freed its scratch memory
+    tensors = index, keys, edge_ids, *csr
     launch(place, (ceil_div(lanes, BLOCK), 1), tensors, (end, edges, rows, slots), (BLOCK,))
     launch(order_rows, (ceil_div(rows, WINDOW), 1), (ptr, order), (rows,), (WINDOW,))
     return csr

@@ -34,6 +34,10 @@ class JitScore:
     where: Any = field(repr=False)
     leaky_relu: Any = field(repr=False)
 
+    @property
+    def ops(self) -> Any:
+        return self if triton.knobs.runtime.interpret else tl.constexpr(self)
+
 
 def _jit(function: Any) -> Any:
     """Triton looks annotations up among a function's globals, and takes only its own types."""

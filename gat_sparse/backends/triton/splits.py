@@ -9,34 +9,33 @@ next, of the same kernel, walks the first splits and adds each row's partial res
 import triton
 import triton.language as tl
 
-from gat_sparse.backends.triton.config import SPLIT_ROWS
+from gat_sparse.backends.triton.config import MARKED, SPLIT_ROWS
 from gat_sparse.backends.triton.tiles import Tile, locate, row_lanes, unpack
 
-_ROWS = tl.constexpr(SPLIT_ROWS)
+_ROWS, _MARKED = tl.constexpr(SPLIT_ROWS), tl.constexpr(MARKED)
 
 
 @triton.jit
 def find_splits(tensors: Tile, block: Tile, rows: Tile, tails: Tile, config: tl.constexpr) -> Tile:
     """One block's splits: the row, whether the split exists, its first slot, its length, and the slots after it."""
-    split, ptr = row_lanes(block, config), tensors.ptr
-    if tails:
-        start = tl.minimum(split * config.chunk, tl.load(ptr + rows)).to(tl.int32)
-        row = tl.zeros_like(start)
-        span = rows
-        while span > 1:  # the last row that starts at or before `start`
-            half = span // 2
-            row = tl.where(tl.load(ptr + row + half) <= start, row + half, row)
-            span -= half
-        left = tl.load(ptr + row + 1) - start
-        exists = (start - tl.load(ptr + row) >= config.chunk) & (left > 0)
-        length = tl.where(exists, tl.minimum(left, config.chunk), 0)
-    else:
-        exists = split < rows
-        row = tl.load(tensors.order + split, exists, other=0)
-        start = tl.load(ptr + row, exists, other=0)
-        left = tl.load(ptr + row + 1, exists, other=0) - start
-        length = tl.minimum(left, config.chunk + (-start & (config.chunk - 1)))
+    split, ptr, is_tail = row_lanes(block, config), tensors.ptr, tails != 0
+    # No branch and no loop here: Triton 3.6 would leave the results in a layout that every step must convert.
+    exists = tl.where(is_tail, split * config.chunk < tl.load(ptr + rows), split < rows)
+    row = tl.load(tensors.order + tl.where(is_tail, rows + split * (config.chunk // _MARKED), split), exists, other=0)
+    first, end = tl.load(ptr + row, exists, other=0), tl.load(ptr + row + 1, exists, other=0)
+    start = tl.where(is_tail, (split * config.chunk).to(tl.int32), first)
+    exists &= start - first >= tails * config.chunk
+    left = tl.where(exists, end - start, 0)
+    length = tl.minimum(left, config.chunk + (-start & (config.chunk - 1)))
     return row, exists, start, length, left - length
+
+
+def _longest(lengths: Tile) -> Tile:
+    return tl.max(lengths)
+
+
+# A bound for `range`. Under NumPy 2.4, the interpreter of Triton 3.6 cannot take one from a tensor.
+longest = (lambda lengths: int(lengths.handle.data.max())) if triton.knobs.runtime.interpret else triton.jit(_longest)
 
 
 @triton.jit
