@@ -195,10 +195,12 @@ def backpropagate(
         ahead = load_entries(tensors, start, length, 0, config)
         for step in range(0, longest(length), config.unroll):
             taken, ahead = take_step(tensors, ahead, start, length, step, config)
-            if by_source:
-                others = [_load_target(tensors, call, edge[0], edge[2], config) for edge in taken]
-            else:
-                others = [load_source(tensors, call, edge[0], edge[2], config) for edge in taken]
+            others = ()
+            for k in tl.static_range(len(taken)):
+                if by_source:
+                    others += (_load_target(tensors, call, taken[k][0], taken[k][2], config),)
+                else:
+                    others += (load_source(tensors, call, taken[k][0], taken[k][2], config),)
             terms = load_edge_terms(tensors, call, taken, config)
             for k in tl.static_range(len(taken)):
                 edge = taken[k]

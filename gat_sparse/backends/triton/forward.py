@@ -6,6 +6,7 @@ import triton.language as tl
 from gat_sparse.backends.triton.edge import (
     ATT,
     CONSTANT,
+    EDGES,
     begin,
     edges_by_id,
     exp,
@@ -52,6 +53,8 @@ def _absorb(state: Tile, terms: Tile, config: tl.constexpr) -> Tile:
 def _term_of_edge(
     tensors: Tile, call: Tile, edge: Tile, term: Tile, source: Tile, query: Tile, config: tl.constexpr
 ) -> Tile:
+    if tensors.messages is not None:  # new loops have none
+        edge = edge[0], edge[1], edge[2] & (edge[1] < call[EDGES])
     logit, key, message, kept = score_edge(tensors, call, edge, term, source, query, config)
     if tensors.messages is not None:
         message = load(tensors.messages, edge[1], edge[2], 1, config)
@@ -131,9 +134,9 @@ def aggregate(
     ahead = load_entries(tensors, start, length, 0, config)
     for step in range(0, longest(length), config.unroll):
         taken, ahead = take_step(tensors, ahead, start, length, step, config)
-        if tensors.messages is not None:  # new loops have none
-            taken = [(edge[0], edge[1], edge[2] & (edge[1] < edges)) for edge in taken]
-        sources = [load_source(tensors, call, edge[0], edge[2], config) for edge in taken]
+        sources = ()
+        for k in tl.static_range(len(taken)):
+            sources += (load_source(tensors, call, taken[k][0], taken[k][2], config),)
         edge_terms, terms = load_edge_terms(tensors, call, taken, config), ()
         for k in tl.static_range(len(taken)):
             terms += (_term_of_edge(tensors, call, taken[k], edge_terms[k], sources[k], query, config),)
