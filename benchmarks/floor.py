@@ -3,15 +3,15 @@
 from typing import Any
 
 import torch
+from gat_sparse.backends.numba.jit import inline
+from gat_sparse.backends.numba.pieces import AHEAD, find_piece, task_pieces
+from gat_sparse.backends.numba.tiles import Tiling
 from torch_geometric.nn import Linear
 
 from benchmarks.harness import Trial
 from gat_sparse import Graph
 from gat_sparse.backends import numba
 from gat_sparse.backends.interface import Buffers, Call, Spec
-from gat_sparse.backends.numba.jit import inline
-from gat_sparse.backends.numba.pieces import AHEAD, find_piece, task_pieces
-from gat_sparse.backends.numba.tiles import Tiling
 from gat_sparse.backends.numba.vectors import Value, full
 from gat_sparse.measure import Step
 

@@ -3,6 +3,7 @@
 tests/test_private.py pins the behaviour of each.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -13,9 +14,15 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import GATConv, MessagePassing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Releases.
+
+COMPILES_KERNELS = torch.__version__ >= "2.10"  # earlier compilers cannot trace a layer whole, or tell it from export
+HAS_RESIDUAL = "residual" in inspect.signature(GATConv.__init__).parameters  # from PyG 2.6
+WAITS_FOR_DEVICE = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()  # an operator's tags
 
 # What torch is doing to the current call.
 
@@ -33,7 +40,7 @@ def is_transforming() -> bool:
 def is_recording() -> bool:
     """Whether operations are being recorded into a program that must run without this package."""
     # Under torch.compile, torch 2.11 takes `is_exporting()` to be true, so we read the flag behind it.
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    return (COMPILES_KERNELS and torch.compiler._is_exporting_flag) or torch.jit.is_tracing()
 
 
 def constant_when_compiled(function: _Function) -> _Function:

@@ -12,6 +12,7 @@ from gat_sparse import GATConv, Graph, backends
 from gat_sparse.graph import cache
 from gat_sparse.graph.topology import Topology
 from gat_sparse.measure import peak_bytes
+from tests.conftest import Target
 from tests.support import FEATURES, NODES, assert_close, make_pair, outcome, place, small_graph
 
 
@@ -149,3 +150,14 @@ def test_a_graph_checks_its_input():
         Graph(small_graph(), -1)
     with pytest.raises(ValueError, match="adjacency has 24 source"):
         GATConv(FEATURES, 4)(torch.randn(NODES + 1, FEATURES), Graph(small_graph(), NODES))
+
+
+def test_wide_edge_features_take_at_most_128_bytes_an_edge(layer):
+    ours, _ = make_pair(layer, Target("numba", "cpu"), FEATURES, 32, torch.float32, heads=4, edge_dim=64)
+
+    def peak(edges):
+        given = torch.randn(500, FEATURES), torch.randint(500, (2, edges)), torch.randn(edges, 64)
+        x, edge_index, edge_attr = place(given, ours)
+        return peak_bytes(lambda: ours(x, edge_index, edge_attr).sum().backward(), x.device) - edge_attr.nbytes
+
+    assert 8 < (peak(300_000) - peak(150_000)) / 150_000 <= 128

@@ -212,3 +212,12 @@ def test_results_repeat_bit_for_bit(layer, attention, fused):
             "lin"
         ):  # torch's products split by thread
             assert all(torch.equal(value, run[name]) for run in runs[1:]), name
+
+
+@pytest.mark.parametrize("attention", [None, True])
+@pytest.mark.parametrize(("heads", "channels", "edge_dim"), [(4, 32, 64), (3, 5, 101), (12, 2, 17)])
+def test_wide_edge_features(layer, heads, channels, edge_dim, attention, fused):
+    if fused.simulated and (heads != 4 or attention):
+        pytest.skip("each variant takes seconds to compile")
+    pair = make_pair(layer, fused, FEATURES, channels, heads=heads, edge_dim=edge_dim)
+    assert_matches(*pair, *inputs(edge_dim), return_attention_weights=attention)

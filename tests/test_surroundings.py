@@ -117,8 +117,9 @@ def test_lesser_processors(name):
         import sys, pytest
         from gat_sparse.backends.numba import processor
         print(processor.VECTOR_BYTES)
-        chosen = "numba and (any_shape or dense_formula or products or bag_of_words)"
-        sys.exit(pytest.main(["-q", "-k", chosen, *(f"tests/test_{name}.py" for name in ("parity", "dropout", "projection"))]))
+        chosen = "numba and (any_shape or wide or dense_formula or products or bag_of_words)"
+        files = [f"tests/test_{name}.py" for name in ("parity", "dropout", "projection")]
+        sys.exit(pytest.main(["-q", "-k", chosen, *files]))
     """
     printed = run_python(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=LESSER[name], PYTEST_XDIST_WORKER=None)
     assert printed.startswith("32" if LESSER[name] else "16")

@@ -62,7 +62,7 @@ def both(gpu, spec, index, size, tensors, frozen=()):
 
     torch.manual_seed(1)
     ones = torch.ones(index.size(1) + min(size), spec.heads, device=gpu.device)[: None if spec.loops else index.size(1)]
-    kept = backends.load("triton").dropout(ones, draw_seed(ones.device), spec.dropout).cpu()
+    kept = backends.load("triton").dropout(ones, draw_seed(ones.device), spec.dropout, spec.heads).cpu()
     torch.manual_seed(1)
     found = run(ours, gpu.device, None)
     return found, run(lambda edges, given: reference.attend(spec, edges, given, kept), "cpu", torch.float64)

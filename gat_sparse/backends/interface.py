@@ -118,8 +118,8 @@ class FusedBackend(Protocol):
     def group(self, index: Tensor, end: int, rows: int, loops: int) -> tuple[Tensor, ...]:
         """The backend's CSR of such a copy, stably sorted by `index[end]`. New `loops` replace the given ones."""
 
-    def dropout(self, values: Tensor, seed: Tensor, rate: float) -> Tensor:
-        """Contiguous [rows, columns] times the dropout factors of as many edges and heads."""
+    def dropout(self, values: Tensor, seed: Tensor, rate: float, columns: int) -> Tensor:
+        """Contiguous values, with number k times the factor of edge id k // columns and head k % columns."""
 
 
 def sum_dtype(dtype: torch.dtype | None) -> torch.dtype:

@@ -27,8 +27,8 @@ def check_counts(edges: int, size: tuple[int, int]) -> None:
 
 def check_indices(source: Tensor, target: Tensor, size: tuple[int, int]) -> None:
     if source.numel():
-        extremes = torch.stack([*source.aminmax(), *target.aminmax()]).tolist()
-        for k, index in enumerate(extremes):
+        extremes = torch.stack([*source.aminmax(), *target.aminmax()]).cpu()
+        for k, index in enumerate(map(int, extremes)):
             role, nodes = ("source", "target")[k // 2], size[k // 2]
             if not 0 <= index < nodes:
                 raise IndexError(f"edge_index holds the {role} index {index}, but there are {nodes} {role} nodes")

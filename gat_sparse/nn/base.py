@@ -17,7 +17,7 @@ from gat_sparse.nn.checks import Features
 from gat_sparse.nn.shortcut import Shortcut
 from gat_sparse.ops import routing
 from gat_sparse.ops.attend import check_dropout
-from gat_sparse.private import GeneralMessagePassing, has_hooks, has_step_hooks, is_observed
+from gat_sparse.private import HAS_RESIDUAL, GeneralMessagePassing, has_hooks, has_step_hooks, is_observed
 
 OptInt = Optional[int]  # noqa: UP045  (PyG inspects the steps' signatures, and cannot read `int | None`)
 Layer = TypeVar("Layer", bound=type["AttentionConv"])
@@ -51,6 +51,8 @@ class AttentionConv(GeneralMessagePassing):
 
     def __init__(self, *arguments: Any, backend: str = "auto", **options: Any) -> None:
         routing.check_backend(backend)
+        if not HAS_RESIDUAL and options.pop("residual", False):
+            raise ValueError("residual=True needs torch_geometric 2.6 or later")
         counts = dict(zip(("out_channels", "heads"), arguments[1:], strict=False)) | options
         for name in ("out_channels", "heads"):
             if counts.get(name, 1) < 1:

@@ -27,6 +27,15 @@ from gat_sparse.private import ORDINARY, has_step_hooks, is_observed
 from gat_sparse.scores import Score
 
 
+def _may_change(attr: Tensor) -> bool:
+    """PyG copies edge features when it adds loops, so callers may update them in place before the backward pass.
+
+    Only a large table of wide input features is trusted to stay, since its copy would be most of a step's memory.
+    """
+    is_table = attr.size(1) > 16 and not torch.compiler.is_compiling() and attr.is_leaf and attr.nbytes > 32 << 20
+    return torch.is_grad_enabled() and not is_table
+
+
 class Call:
     attention: Tensor | None = None  # as it is returned
     root: Tensor | None = None  # these two are added to the output, unless the kernels did that
@@ -214,8 +223,7 @@ class Call:
                 tensors["edge"] = edge_scores(linear, attr, att, layer.heads, layer.out_channels)
             return
         check_linear(attr, weight, "edge_attr")
-        # PyG copies the features when it adds loops, so the caller may change them before the backward pass.
-        tensors["edge_features"] = attr.clone() if self.loops and torch.is_grad_enabled() else attr
+        tensors["edge_features"] = attr.clone() if self.loops and _may_change(attr) else attr
         tensors["edge_weight"] = weight
         if self.loops and isinstance(layer.fill_value, str) and layer.fill_value in SUMS:
             self.fill = SUMS[layer.fill_value]

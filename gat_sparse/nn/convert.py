@@ -7,6 +7,7 @@ from torch.nn import Module
 from torch_geometric import nn as pyg
 
 from gat_sparse.nn.base import AttentionConv
+from gat_sparse.nn.dropout import adopt_dropout
 from gat_sparse.nn.gat_conv import GATConv
 from gat_sparse.nn.gatv2_conv import GATv2Conv
 from gat_sparse.nn.transformer_conv import TransformerConv
@@ -36,6 +37,8 @@ def convert(model: Model, backend: str = "auto") -> Model:
     for name, module in model.named_modules():
         if type(module) in _REPLACEMENTS:
             adopt(module, backend)
+        elif isinstance(module, pyg.GAT):
+            adopt_dropout(module, backend)
         elif isinstance(module, tuple(_REPLACEMENTS)) and not isinstance(module, AttentionConv):
             skipped.append(f"{name or 'the model'} ({type(module).__name__})")
     if skipped:

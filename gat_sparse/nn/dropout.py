@@ -66,3 +66,9 @@ class Dropout(torch.nn.Dropout):
 
     def forward(self, input: Tensor) -> Tensor:
         return dropout(input, self.p, self.training, self.inplace)
+
+
+def adopt_dropout(model: Any, backend: str) -> None:
+    """Puts the dropout between the layers of PyG's `GAT` model on our kernels."""
+    if type(model.dropout) is torch.nn.Dropout and backend != "scatter":
+        model.dropout.__class__ = Dropout

@@ -66,7 +66,7 @@ class GATConv(LoopedConv, pyg.GATConv):
         tensors, lin = call.tensors, self.lin
         lin_src, lin_dst = (self.lin_src, self.lin_dst) if lin is None else (lin, lin)
         one_projection = lin is not None and isinstance(x, Tensor)
-        call.add_root(self.res)
+        call.add_root(getattr(self, "res", None))
         call.project("value", lin_src, call.x_src)
 
         if call.backend == "scatter":

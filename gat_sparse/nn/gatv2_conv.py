@@ -39,7 +39,7 @@ class GATv2Conv(LoopedConv, pyg.GATv2Conv):
             return out
         call = Call(self, x, edge_index, edge_attr, None, return_attention_weights, self.add_self_loops)
         one_projection = self.share_weights and isinstance(x, Tensor)
-        call.add_root(self.res)
+        call.add_root(getattr(self, "res", None))
         call.project("value", self.lin_l, call.x_src)
         if not one_projection:
             call.project("query", self.lin_r, call.x_dst)

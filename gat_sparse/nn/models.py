@@ -3,6 +3,7 @@ from typing import Any
 from torch_geometric.nn import MessagePassing, models
 
 from gat_sparse.nn.convert import adopt
+from gat_sparse.nn.dropout import adopt_dropout
 from gat_sparse.ops.routing import check_backend
 
 
@@ -15,4 +16,5 @@ class GAT(models.GAT):
         check_backend(backend)
         layer = super().init_conv(in_channels, out_channels, **kwargs)
         adopt(layer, backend)
+        adopt_dropout(self, backend)
         return layer

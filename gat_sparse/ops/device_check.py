@@ -78,7 +78,7 @@ def _find_disagreement(device: torch.device) -> str | None:
     tensors = {name: tensor.to(device, torch.float32) for name, tensor in exact.items()}
 
     # Falling back from a later failure takes these kernels, so they are all loaded now.
-    backend.dropout(tensors["value"], ends.new_zeros(1, device=device), 0.5)
+    backend.dropout(tensors["value"], ends.new_zeros(1, device=device), 0.5, HEADS)
     for dtype in (torch.int32, torch.int64):
         index = backend.copy_edges(*ends.to(device, dtype).unbind(), size, None)
         if index is None or not torch.equal(index.cpu().long(), ends):

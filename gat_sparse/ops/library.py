@@ -17,7 +17,7 @@ from gat_sparse.graph.edges import Edges, check_edges
 from gat_sparse.graph.topology import Topology
 from gat_sparse.ops import operands, reference, routing
 from gat_sparse.ops.plan import Plan, find_plan
-from gat_sparse.private import readable
+from gat_sparse.private import WAITS_FOR_DEVICE, readable
 from gat_sparse.scores import Score
 
 _ARGUMENTS = (
@@ -25,10 +25,11 @@ _ARGUMENTS = (
     "str backend, str? score, int heads, int channels, float constant, float dropout, bool loops, str? fill, "
     "str output, bool edge_in_message, ScalarType? dtype, bool softmax"
 )
-_TAGS = (torch.Tag.cudagraph_unsafe,)  # the look-up waits for the device
-torch.library.define("gat_sparse::attend", f"({_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
+torch.library.define("gat_sparse::attend", f"({_ARGUMENTS}) -> Tensor[]", tags=WAITS_FOR_DEVICE)
 torch.library.define(
-    "gat_sparse::attend_backward", f"(Tensor grad, Tensor[] saved, Tensor ticket, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS
+    "gat_sparse::attend_backward",
+    f"(Tensor grad, Tensor[] saved, Tensor ticket, {_ARGUMENTS}) -> Tensor[]",
+    tags=WAITS_FOR_DEVICE,
 )
 
 _tickets: weakref.WeakKeyDictionary[torch.UntypedStorage, Topology] = weakref.WeakKeyDictionary()

@@ -85,7 +85,7 @@ def gradients(
         slots = topology.edges + (min(topology.size) if spec.loops else 0)
         with outside_transforms():
             ones = tensors["seed"].new_ones((slots, spec.heads), dtype=sum_dtype(spec.dtype))
-            kept = backends.load(spec.backend).dropout(ones, tensors["seed"], spec.dropout)
+            kept = backends.load(spec.backend).dropout(ones, tensors["seed"], spec.dropout, spec.heads)
 
     def run(fresh: dict[str, Tensor]) -> Tensor:
         return attend(spec, edges, {**tensors, **fresh}, kept)

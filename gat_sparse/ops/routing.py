@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gat_sparse.ops import device_check
-from gat_sparse.private import is_recording, is_transforming
+from gat_sparse.private import COMPILES_KERNELS, is_recording, is_transforming
 
 BACKENDS = ("auto", "numba", "triton", "scatter")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -29,6 +29,8 @@ def check_backend(backend: str) -> None:
 def _mode_obstacle() -> str | None:
     if is_recording():
         return "export and tracing record only torch's own operations"
+    if not COMPILES_KERNELS and torch.compiler.is_compiling():
+        return "torch.compile keeps the kernels from torch 2.10"
     if is_transforming():
         return "torch.func and forward-mode differentiation cannot see into a kernel"
     return None

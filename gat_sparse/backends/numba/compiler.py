@@ -21,6 +21,13 @@ class _Library(JITCodeLibrary):
     def _optimize_functions(self, module: Any) -> None:
         machine = self.codegen._tm
         module.data_layout = str(machine.target_data)
+        if not hasattr(binding, "create_pass_builder"):  # before Numba 0.61
+            with binding.create_pass_manager_builder() as recipe, binding.create_module_pass_manager() as passes:
+                recipe.opt_level = 1
+                machine.add_analysis_passes(passes)
+                recipe.populate(passes)
+                passes.run(module)
+            return
         for function in module.functions:
             if not function.is_declaration:
                 passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=1))

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from gat_sparse.backends.interface import DRAW_BITS, HEAD_STRIDE, MIX_FIRST, MIX_SECOND, dropout_constants, sum_dtype
-from gat_sparse.backends.numba.emit import FLOAT32, FLOAT64, INT32, INT64, Value, loop, where
+from gat_sparse.backends.numba.emit import FLOAT32, FLOAT64, INT32, INT64, Value, integer, loop, minimum, where
 from gat_sparse.backends.numba.kernel import Kernel, Stages, count_tasks
 from gat_sparse.backends.numba.memory import use_huge_pages
-from gat_sparse.backends.numba.vectors import full, lane_numbers, load, padded, register_lanes, spans, store
+from gat_sparse.backends.numba.vectors import full, lane_numbers, load, register_lanes, store
 
 TASK_SIZE = 1 << 15
 
@@ -28,26 +28,34 @@ def factors(given: dict[str, Any], seed: Value, edge_id: Value, heads: Value, el
     return where(draws >= given["threshold"], full(element, heads.type.count, given["kept_scale"]), 0.0)
 
 
-def _drop(columns: int, stages: Stages, given: dict[str, Any]) -> None:
-    element, rows, seed = given["out"].element, given["rows"], given["seed"][0]
-    for _, first, last in stages.ranges(rows, count_tasks(rows * columns, TASK_SIZE, rows)):
+def _drop(stages: Stages, given: dict[str, Any]) -> None:
+    element, count, columns, seed = given["out"].element, given["count"], given["columns"], given["seed"][0]
+    rows = (count + columns - 1) // columns
+    for _, first, last in stages.ranges(rows, count_tasks(count, TASK_SIZE, rows)):
         for row in loop(first, last):
-            for column, count in spans(columns, register_lanes(element)):
-                kept = factors(given, seed, row, lane_numbers(range(padded(count))) + column, element)
-                cell = row * columns + column
-                store(given["out"] + cell, load(given["values"] + cell, count) * kept, count)
+            start, length = integer(0), minimum(count - row * columns, columns)
+            for lanes in (register_lanes(element), 1):
+                stop = length // lanes * lanes
+                for column in loop(start, stop, lanes):
+                    kept, cell = (
+                        factors(given, seed, row, lane_numbers(range(lanes)) + column, element),
+                        row * columns + column,
+                    )
+                    store(given["out"] + cell, load(given["values"] + cell, lanes) * kept)
+                start = stop
 
 
 @functools.cache
-def _kernel(columns: int, dtype: torch.dtype) -> Kernel:
+def _kernel(dtype: torch.dtype) -> Kernel:
     element = FLOAT64 if dtype == torch.float64 else FLOAT32
-    numbers = {"rows": INT64, "threshold": INT64, "kept_scale": FLOAT64}
-    return Kernel(functools.partial(_drop, columns), {"values": element, "out": element, "seed": INT64}, numbers)
+    numbers = {"count": INT64, "columns": INT64, "threshold": INT64, "kept_scale": FLOAT64}
+    return Kernel(_drop, {"values": element, "out": element, "seed": INT64}, numbers)
 
 
-def dropout(values: Tensor, seed: Tensor, rate: float) -> Tensor:
+def dropout(values: Tensor, seed: Tensor, rate: float, columns: int) -> Tensor:
     wide = values.to(sum_dtype(values.dtype))
-    out, (rows, columns) = wide.new_empty(wide.shape), wide.shape
-    use_huge_pages(out)
-    _kernel(columns, wide.dtype)(wide.data_ptr(), out.data_ptr(), seed.data_ptr(), rows, *dropout_constants(rate))
+    use_huge_pages(out := wide.new_empty(wide.shape))
+    _kernel(wide.dtype)(
+        wide.data_ptr(), out.data_ptr(), seed.data_ptr(), wide.numel(), columns, *dropout_constants(rate)
+    )
     return out.to(values.dtype)

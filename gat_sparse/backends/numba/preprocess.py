@@ -16,14 +16,13 @@ def _fill_record(call: Gradients, target: Value, group: Number, delta: Value) ->
     if "query" in record:
         record["query"][0] = call.row("query", target, group)[0]
 
+
 def preprocess_sums(call: Gradients) -> None:
     problem, given, layout = call.problem, call.given, call.layout
     grads, targets = Matrix(given["grad"], problem.out_width), given["targets"]
     tasks = count_tasks(targets * (2 * layout.width), given["task_size"], MOST_TASKS)
     d_bias = (
-        Shares(call.stages, given["d_bias"], tasks, range(grads.stride), grads.stride)
-        if "d_bias" in given
-        else None
+        Shares(call.stages, given["d_bias"], tasks, range(grads.stride), grads.stride) if "d_bias" in given else None
     )
     for task, start, stop in call.stages.ranges(targets, tasks):
         if d_bias is not None:
@@ -36,6 +35,7 @@ def preprocess_sums(call: Gradients) -> None:
                 add_rows(d_bias.mine, grads.at(first), count, grads.stride)
     if d_bias is not None:
         d_bias.finish()
+
 
 def _preprocess_row(call: Gradients, target: Value, group: Number, given_grad: Pointer) -> None:
     problem, layout = call.problem, call.layout
@@ -51,9 +51,8 @@ def _preprocess_row(call: Gradients, target: Value, group: Number, given_grad: P
     if problem.sums_dout_dscore:
         d_query = layout.sum_products(grad, layout.row(call.arrays["dout_dscore"], target, group))
         # A target without edges passes on no gradient, not even as inf * 0.
-        call.write_gradient(
-            "query", target, group, [where(call.statistics(target, group)[1][0] == 0, 0.0, d_query)]
-        )
+        call.write_gradient("query", target, group, [where(call.statistics(target, group)[1][0] == 0, 0.0, d_query)])
+
 
 def preprocess_weights(call: Gradients) -> None:
     """When the weights are the output, `delta` takes a walk, and a per-head query's gradient comes with it."""
@@ -77,4 +76,3 @@ def preprocess_weights(call: Gradients) -> None:
                     _fill_record(call, piece.row, group, delta[0])
                     if has_d_query:
                         call.write_gradient("query", piece.row, group, [sloped[0][0] - delta[0] * sloped[1][0]])
-

@@ -54,8 +54,8 @@ def drop(
     tl.store(out + cell, tl.load(values + cell, cell < count) * factor, cell < count)
 
 
-def dropout(values: Tensor, seed: Tensor, rate: float) -> Tensor:
+def dropout(values: Tensor, seed: Tensor, rate: float, columns: int) -> Tensor:
     out, count = torch.empty_like(values), values.numel()
-    numbers = count, values.size(1), *interface.dropout_constants(rate)
+    numbers = count, columns, *interface.dropout_constants(rate)
     launch(drop, (ceil_div(count, BLOCK), 1), (values, out, seed), numbers, (BLOCK,))
     return out

@@ -60,9 +60,9 @@ def _term_of_edge(
         message = load(tensors.messages, edge[1], edge[2], 1, config)
     slope = 0.0
     if tensors.dout_dscore is not None:
-        slope = config.score.derivative(
-            zeros(1, config) + 1, key, query, call[ATT], call[CONSTANT], config.score.ops
-        )[1]
+        slope = config.score.derivative(zeros(1, config) + 1, key, query, call[ATT], call[CONSTANT], config.score.ops)[
+            1
+        ]
     factor = kept
     if not config.softmax:
         factor = kept * logit
