@@ -1,49 +1,57 @@
 PYTHON ?= python3
 VENV ?= .venv
+MAMBA ?= micromamba
 TORCH := torch==2.13.0
+NEWEST_TORCH := torch==2.14.1
 # The oldest Triton that we support, and the newest that a torch release pins.
-TRITONS := 3.6.0 3.9.0
+TRITONS := 3.4.0 3.9.0
 
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet
+PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+OLDEST := $(VENV)-oldest
+NEWEST := $(VENV)-newest
+ARM := $(VENV)-aarch64
 
-.PHONY: demo test test-sparse test-triton test-install benchmark
+.PHONY: demo lint test test-full test-triton test-oldest test-newest test-aarch64 test-install benchmark
 
 demo: $(VENV)/.package
 	$(PY) -m gat_sparse
 
-test: $(VENV)/.torch_scatter
+lint: $(VENV)/.dev
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
-	$(PY) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-# SparseTensor and NeighborLoader. torch_sparse stays out of the environment, where it would change PyG.
-test-sparse: $(VENV)/.torch_scatter
-	test -d $(VENV)/sparse || $(PIP) --no-build-isolation --no-deps --target $(VENV)/sparse torch_sparse==0.6.18
-	PYTHONPATH=$(VENV)/sparse $(PY) -c "import torch_sparse"
-	PYTHONPATH=$(VENV)/sparse $(PY) -m pytest -q tests/test_torch_sparse.py
+test: lint
+	$(PY) $(PYTEST) -m "not full"
+
+test-full: $(VENV)/.torch_scatter
+	$(PY) $(PYTEST) -m full
 
 test-triton: $(VENV)/.dev
 	set -e; for version in $(TRITONS); do \
 		test -d $(VENV)/triton-$$version || $(PIP) --no-deps --target $(VENV)/triton-$$version triton==$$version; \
-		PYTHONPATH=$(VENV)/triton-$$version $(PY) -m pytest -q -n 2 tests/test_triton_compilation.py; \
+		PYTHONPATH=$(VENV)/triton-$$version $(PY) $(PYTEST) tests/test_triton_compilation.py; \
 	done
 
-# Installs the last commit into a new environment, from a wheel and then from git, and runs the demo.
-test-install:
-	set -e; scratch=$$(mktemp -d); trap 'rm -rf $$scratch' EXIT; cd $$scratch; \
-	$(PYTHON) -m venv env; \
-	env/bin/pip install --quiet $(TORCH); \
-	env/bin/pip wheel --quiet --no-deps git+file://$(CURDIR); \
-	for source in *.whl git+file://$(CURDIR); do \
-		env/bin/pip install --quiet $$source; \
-		env/bin/python -m gat_sparse; \
-		env/bin/pip uninstall --quiet --yes gat_sparse; \
-	done
+# This stack has torch_scatter and torch_sparse too, so it covers SparseTensor and NeighborLoader.
+test-oldest: $(OLDEST)/.dev
+	$(OLDEST)/bin/python $(PYTEST) -m "not full"
+
+test-newest: $(NEWEST)/.dev
+	$(NEWEST)/bin/python $(PYTEST) -m "not full"
+
+# Needs qemu-user, and takes minutes.
+test-aarch64: $(ARM)/.dev
+	QEMU_LD_PREFIX=/usr/aarch64-linux-gnu qemu-aarch64 $(ARM)/bin/python -m pytest -q -p no:cacheprovider \
+		tests/test_parity.py tests/test_projection.py -k "numba and (dense_formula or any_shape or products)"
+
+test-install: $(VENV)/.dev $(OLDEST)/.dev
+	$(PY) -m tests.install $(PY) $(OLDEST)/bin/python
 
 benchmark: $(VENV)/.dev
-	$(PY) -m benchmarks
+	$(PY) -m benchmarks.models
 
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -57,4 +65,23 @@ $(VENV)/.dev: $(VENV)/.package
 # It is published only as source, and needs torch and a C++ compiler. The first build takes minutes.
 $(VENV)/.torch_scatter: $(VENV)/.dev
 	$(PIP) --no-build-isolation torch_scatter==2.1.2
+	touch $@
+
+$(OLDEST)/.dev: pyproject.toml
+	$(MAMBA) create --yes --quiet --prefix $(abspath $(OLDEST)) --channel conda-forge \
+		python=3.10 'pytorch=2.4.1=cpu*' pytorch_scatter pytorch_sparse numba=0.60 pip
+	$(OLDEST)/bin/python -m pip install --quiet torch_geometric==2.5.0 hypothesis matplotlib pytest pytest-xdist
+	touch $@
+
+$(NEWEST)/.dev: pyproject.toml
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --upgrade $(NEWEST_TORCH) --editable '.[test]'
+	touch $@
+
+$(ARM)/.dev: pyproject.toml
+	CONDA_OVERRIDE_GLIBC=2.36 $(MAMBA) create --yes --quiet --platform linux-aarch64 --prefix $(abspath $(ARM)) \
+		--channel conda-forge python=3.11
+	$(PYTHON) -m pip install --quiet --target $(ARM)/lib/python3.11/site-packages --python-version 3.11 \
+		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --only-binary :all: \
+		torch==2.9.1 torch_geometric numba pytest
 	touch $@

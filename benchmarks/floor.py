@@ -1,60 +1,54 @@
 """What no CPU implementation can avoid: the dense projections, and a bare gather for each pass over the edges."""
 
+import functools
 from typing import Any
 
 import torch
-from gat_sparse.backends.numba.jit import inline
-from gat_sparse.backends.numba.pieces import AHEAD, find_piece, task_pieces
-from gat_sparse.backends.numba.tiles import Tiling
 from torch_geometric.nn import Linear
 
 from benchmarks.harness import Trial
 from gat_sparse import Graph
-from gat_sparse.backends import numba
-from gat_sparse.backends.interface import Buffers, Call, Spec
-from gat_sparse.backends.numba.vectors import Value, full
+from gat_sparse.backends.numba import splits
+from gat_sparse.backends.numba.emit import FLOAT32, INT32, INT64, integer, loop
+from gat_sparse.backends.numba.kernel import Kernel, Stages
+from gat_sparse.backends.numba.layout import Layout
+from gat_sparse.backends.numba.memory import use_huge_pages
+from gat_sparse.backends.numba.vectors import prefetch
 from gat_sparse.measure import Step
 
 # How many feature rows a layer gathers for each edge: in inference, and in a training step.
 GATHERS = {"GATConv": (1, 2), "GATv2Conv": (1, 4), "TransformerConv": (2, 6)}
 
 
-def bare_gather(spec: Spec, bits: int) -> Any:
-    """Sums each piece's rows with the kernels' own tiles and prefetching, and nothing else."""
-    width, tiling = spec.channels, Tiling(1, spec.channels, bits)
-    tiles, lanes, load_tile, store_tile, prefetch_tile = (
-        tiling.count,
-        tiling.lanes,
-        tiling.load,
-        tiling.store,
-        tiling.prefetch,
-    )
-
-    @inline
-    def kernel(c: Value, task: int, _worker: int) -> None:
-        first, last = task_pieces(c, task)
-        for piece in range(first, last):
-            row, start, stop = find_piece(c, piece)
-            for tile in range(tiles if row >= 0 else 0):
-                total = full(c.value, 0, lanes)
-                for slot in range(start, stop):
-                    prefetch_tile(c.value + c.entries[2 * (slot + AHEAD)] * width, tile)
-                    total += load_tile(c.value + c.entries[2 * slot] * width, tile)
-                store_tile((c.partial if c.tails else c.result) + piece * width, tile, total)
-
-    return kernel
+def bare_gather(layout: Layout, stages: Stages, given: dict[str, Any]) -> None:
+    """Sums each target's rows with the kernels' own layout, splits and prefetching, and nothing else."""
+    csr, sizes = splits.CSR(given["ptr"], given["entries"], given["rows"]), (splits.CHUNK, splits.TASK_SIZE)
+    walk = splits.Walk(stages, csr, layout, (integer(sizes[0]), integer(sizes[1])), layout.vectors)
+    for _ in walk.tasks():
+        for piece in walk.pieces():
+            for group in loop(0, layout.groups):
+                total = layout.variables(stages, layout.vectors)
+                for (source, _), (next_source, _) in walk.edges(piece):
+                    prefetch(layout.row(given["value"], next_source, group).pointer, layout.group_width)
+                    for vector in total.each():
+                        total[vector] += layout.row(given["value"], source, group)[vector]
+                with walk.whole_rows(piece, group, [total]):
+                    for vector in total.each():
+                        layout.row(given["out"], piece.row, group)[vector] = total[vector]
 
 
 def gather_step(trial: Trial, passes: int) -> Step:
-    width = trial.case.heads * trial.case.channels
-    topology = Graph(trial.edge_indices[0], trial.size)._forward
-    grouping = topology.grouping("numba", False, trial.case.layer != "TransformerConv")
-    value = numba.empty(trial.x, (trial.size[0], width), torch.float32).normal_()
+    layout, (sources, targets) = Layout(trial.case.heads, trial.case.channels, FLOAT32), trial.size
+    csr = Graph(trial.edge_indices[0], trial.size)._forward.csr("numba", False, trial.case.layer != "TransformerConv")
+    pointers = {"value": FLOAT32, "out": FLOAT32, "ptr": INT32, "entries": INT32}
+    kernel = Kernel(functools.partial(bare_gather, layout), pointers, {"rows": INT64})
+    use_huge_pages(value := torch.empty(sources, layout.width))
+    value.normal_()
 
     def run() -> None:
         for _ in range(passes):
-            buffers = Buffers(value, result=numba.empty(value, (trial.size[1], width), value.dtype))
-            numba._run(bare_gather, Call(Spec("", "none", 1, width, 0), buffers, 0, 0), grouping.rows, grouping)
+            use_huge_pages(out := torch.empty(targets, layout.width))
+            kernel(*(tensor.data_ptr() for tensor in (value, out, *csr)), targets)
 
     return run
 

@@ -20,7 +20,6 @@ def train_on_karate_club(device: torch.device) -> None:
     model = gat_sparse.GAT(club.num_features, 64, num_layers=2, out_channels=4, heads=8).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     print("Training a two-layer GAT on the karate club, from one labelled member of each of its 4 groups.")
-    print("The first run compiles kernels, which takes a few seconds.")
     for epoch in range(1, EPOCHS + 1):
         optimizer.zero_grad()
         logits = model(club.x, club.edge_index)

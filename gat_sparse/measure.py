@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from gat_sparse.backends.numba.memory import workspace
+
 Step = Callable[[], object]
 ROUNDS = 3
 
@@ -50,6 +52,7 @@ def peak_bytes(step: Step, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
+    workspace.release()  # so that it counts
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler announces every start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step()

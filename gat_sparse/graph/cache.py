@@ -42,7 +42,8 @@ def look_up(backend: str, source: Tensor, target: Tensor, size: tuple[int, int])
     check_counts(edges, size)
     owner, key = id(storage), (source.storage_offset(), edges, size)
     with _lock:
-        entry = _entries[owner] = _entries.pop(owner, None) or (weakref.ref(storage, lambda _: _forget(owner)), {})
+        held = _entries.pop(owner, None)
+        entry = _entries[owner] = held or (weakref.ref(storage, lambda _: _forget(owner)), {})
         if len(_entries) > MOST_STORAGES:
             _forget(next(iter(_entries)))
     slices = entry[1]

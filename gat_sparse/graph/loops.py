@@ -37,7 +37,8 @@ def _derive(edges: Edges, key: Any, make: Callable[[], tuple[Edges, Any]]) -> tu
         return Topology(snapshot(made.source, made.target), made.size), extra
 
     topology, extra = edges.topology.derive(key, make_topology)
-    return Edges(*topology.ends(), topology.size, topology), extra
+    source, target = topology.ends()
+    return Edges(source, target, topology.size, topology), extra
 
 
 def list_edges(edges: Edges, loops: bool, sort: bool = False) -> tuple[Edges, Tensor | None]:

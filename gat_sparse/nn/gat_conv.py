@@ -40,8 +40,6 @@ class GATConv(LoopedConv, pyg.GATConv):
         **kwargs: for `MessagePassing`.
     """
 
-    _upgrade_state = upgrade_gat_conv
-
     def forward(
         self,
         x: Features,
@@ -96,6 +94,9 @@ class GATConv(LoopedConv, pyg.GATConv):
             alpha_j = alpha_j + edge_scores(self.lin_edge, edge_attr, self.att_edge, self.heads, self.out_channels)
         logits = logits_of(Additive, alpha_j, 0 if alpha_i is None else alpha_i, None, self.negative_slope)
         return self._normalise(logits, index, dim_size)
+
+    def _upgrade_state(self, state_dict: dict[str, Any], prefix: str) -> None:
+        upgrade_gat_conv(self, state_dict, prefix)
 
     def _unprojected_edge_attr(self) -> str | None:
         self._warn_once("edge_attr was given to a layer made without edge_dim, which ignores it, as PyG's does")

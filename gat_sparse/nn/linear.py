@@ -20,7 +20,7 @@ def plain_parameters(linear: Any) -> tuple[Tensor, Tensor | None] | None:
     if type(linear) not in LINEARS or has_hooks(linear):
         return None
     parameters = own_parameters(linear)
-    weight = parameters.get("weight")
+    weight: Any = parameters.get("weight")
     return (weight, parameters["bias"]) if type(weight) in ORDINARY and "bias" in parameters else None
 
 

@@ -22,7 +22,7 @@ def attend(spec: Spec, edges: Edges, tensors: Mapping[str, Tensor], kept: Tensor
     found: dict[str, Any] = dict(tensors)
     for role, end in ROLES.items():
         if f"{role}_weight" in found:
-            x, weight = found.get(end, found.get("x_source")), found[f"{role}_weight"]
+            x, weight = found[end if end in found else "x_source"], found[f"{role}_weight"]
             scatter.check_linear(x, weight, "x")
             found[role] = F.linear(x, weight, found.get(f"{role}_bias"))
     found = {name: scatter.widen(tensor) for name, tensor in found.items()}

@@ -117,7 +117,7 @@ def _walk_features(call: Gradients) -> Pointer:
                         place[0] = value
                     for vector in layout.each() if has_score else ():
                         sums[0][vector] += edge.derivative(d_logit, vector)[1]
-                    for vector, offset, count, values in wide.shared(edge.features):
+                    for vector, offset, size, values in wide.shared(edge.features):
                         terms = (
                             [weight * wide.row(feature_grads, piece.row, group)[vector]]
                             if problem.sums_features
@@ -130,7 +130,7 @@ def _walk_features(call: Gradients) -> Pointer:
                             )
                             sums[1][vector] += d_query
                             terms.append(d_values)
-                        _add_to_features(call, edge, offset, count, wide.sum_heads(sum(terms[1:], terms[0])))
+                        _add_to_features(call, edge, offset, size, wide.sum_heads(sum(terms[1:], terms[0])))
                 with walk.whole_rows(piece, group, sums):
                     for total, shape, rows in zip(sums, (layout, wide), (d_queries, d_feature_queries), strict=False):
                         for vector in total.each():
@@ -195,8 +195,9 @@ def _walk_by_source(call: Gradients, kept: Pointer | None) -> None:
                     d_edge = _add_edge(call, edge, record["grad"], (weight, d_logit), sums | {"att": d_att})
                     if d_edge is not None:
                         _send_to_edge(call, edge, d_edge, shares.get("edge_weight"))
-                for vector in layout.each() if d_att is not None else ():
-                    layout.row(shares["att"].mine, 0, group)[vector] += d_att[vector]
+                if d_att is not None:
+                    for vector in layout.each():
+                        layout.row(shares["att"].mine, 0, group)[vector] += d_att[vector]
                 with walk.whole_rows(piece, group, list(sums.values())):
                     _finish_source(call, piece.row, group, sums, shares)
     for share in shares.values():

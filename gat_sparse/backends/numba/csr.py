@@ -38,7 +38,7 @@ def _check(compare: bool, contiguous: bool, stages: Stages, given: dict[str, Any
 
 
 @functools.cache
-def _checker(dtype: torch.dtype, compare: bool, contiguous: bool) -> Kernel:
+def _checker(compare: bool, dtype: torch.dtype, contiguous: bool) -> Kernel:
     index = INT64 if dtype == torch.int64 else INT32
     numbers = dict.fromkeys(["source_step", "target_step", "edges", "sources", "targets"], INT64)
     write = functools.partial(_check, compare, contiguous)
@@ -46,14 +46,12 @@ def _checker(dtype: torch.dtype, compare: bool, contiguous: bool) -> Kernel:
 
 
 def copy_edges(source: Tensor, target: Tensor, size: tuple[int, int], earlier: Tensor | None) -> Tensor | None:
-    ends, steps, edges = (source.data_ptr(), target.data_ptr()), source.stride() + target.stride(), source.size(0)
-    if earlier is not None:
-        if not _checker(source.dtype, True, steps == (1, 1))(*ends, earlier.data_ptr(), *steps, edges, *size):
-            return earlier
-    use_huge_pages(copy := source.new_empty((2, edges), dtype=torch.int32))
-    return (
-        None if _checker(source.dtype, False, steps == (1, 1))(*ends, copy.data_ptr(), *steps, edges, *size) else copy
-    )
+    ends, steps = (source.data_ptr(), target.data_ptr()), source.stride() + target.stride()
+    numbers, kind = (*steps, source.size(0), *size), (source.dtype, steps == (1, 1))
+    if earlier is not None and not _checker(True, *kind)(*ends, earlier.data_ptr(), *numbers):
+        return earlier
+    use_huge_pages(copy := source.new_empty((2, source.size(0)), dtype=torch.int32))
+    return None if _checker(False, *kind)(*ends, copy.data_ptr(), *numbers) else copy
 
 
 def _sort(stages: Stages, given: dict[str, Any]) -> None:

@@ -143,8 +143,8 @@ class Value:
 
     def __add__(self, other: Number) -> "Value":
         for product, term in ((other, self), (self, other)):
-            fresh = isinstance(product, Value) and product.factors and product._scope is Scope.stack[-1]
-            if fresh and product.type == common_type(self, other):
+            fresh = isinstance(product, Value) and product._scope is Scope.stack[-1]
+            if fresh and product.factors and product.type == common_type(self, other):
                 arguments = [*product.factors, convert(term, product.type)]
                 return Value(intrinsic(f"llvm.fmuladd.{suffix_of(product.type)}", product.type, arguments))
         return self._add(other)

@@ -107,7 +107,7 @@ class Stages:
             yield task, task * count // tasks, (task + 1) * count // tasks
 
 
-def count_tasks(work: Value, task_size: Number, most: Number) -> Value:
+def count_tasks(work: Number, task_size: Number, most: Number) -> Value:
     return maximum(minimum(work // task_size, most), 1)
 
 

@@ -78,6 +78,9 @@ def _cost(heads: int, channels: int, lanes: int, period: int) -> float:
 class Layout:
     """Rows of `heads` x `channels`, as `groups` groups of `period` heads, with `vectors` vectors each."""
 
+    lanes: int
+    period: int
+
     def __init__(self, heads: int, channels: int, element: Any, like: "Layout | None" = None) -> None:
         """Per-head vectors of the layout that it is `like` fit this one too."""
         self.heads, self.channels, self.element = heads, channels, element

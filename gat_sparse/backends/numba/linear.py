@@ -232,7 +232,7 @@ def _add_weight_gradients(
     (rows, first_feature, breadth), element = extent, x.pointer.element
     skipper = _Skipper(stages, breadth)
 
-    def is_safe() -> Value:
+    def is_safe() -> Any:
         return sum(all_finite(linear.rows.pointer, rows * linear.width) for linear, _ in learning) == len(learning)
 
     for skips in skipper.routes(x, rows, is_safe):

@@ -57,7 +57,8 @@ class Kernels:
 
     def __init__(self, spec: Spec, operands: Mapping[str, Operand]) -> None:
         self.spec, self.names = spec, tuple(operands)
-        self.compiled = _compiled(spec._replace(constant=0.0, dropout=0.0), tuple(operands.items()))
+        general: Any = spec._replace(constant=0.0, dropout=0.0)
+        self.compiled = _compiled(general, tuple(operands.items()))
         problem = self.problem = self.compiled.problem
         self.numbers = *dropout_constants(spec.dropout), spec.constant
         self.dtype, self.wanted, self.by_source = problem.dtype, problem.wanted, walks_by_source(problem)

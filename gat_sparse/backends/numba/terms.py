@@ -154,7 +154,7 @@ class Edge:
 
     def logit(self) -> Value:
         call, score = self.call, self.call.problem.score
-        terms = []
+        terms: list[Any] = []
         if score is not None:
 
             def term(vector: Number) -> Value:
