@@ -3,9 +3,11 @@
 tests/test_private.py pins the behaviour of each.
 """
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -145,21 +147,50 @@ def thin_apply(function: Any) -> Callable[[Any, Any], Any]:
     return lambda first, tensors: apply(first, *map(torch._C._functorch.unwrap_if_dead, tensors))
 
 
-class _Absent:
-    """Hides an inherited attribute."""
+class _OwnPropagate:
+    def __get__(self, _: Any, cls: Any) -> Any:
+        return cls.propagate
 
-    def __get__(self, *_: Any) -> Any:
-        raise AttributeError
+
+@contextlib.contextmanager
+def _as_if_generated(layer: Any) -> Iterator[None]:
+    """PyG 2.5 generates code in the constructor, unless the steps look as if that had been done."""
+    stand_in = SimpleNamespace(__module__=f"{layer.__module__}_{type(layer).__name__}")
+    layer.__dict__.update(propagate=stand_in, edge_updater=stand_in)
+    yield
+    del layer.__dict__["propagate"], layer.__dict__["edge_updater"]
+
+
+def _unpin(layer: Any) -> None:
+    """PyG leaves its own `propagate` on a layer that has been explained."""
+    pinned = getattr(layer.__dict__.get("propagate"), "__func__", None)
+    if pinned in (type(layer).propagate, MessagePassing.propagate) or getattr(pinned, "__module__", "").endswith(
+        "_propagate"
+    ):
+        del layer.propagate
 
 
 class GeneralMessagePassing(MessagePassing):
     """Keeps the general `propagate`. PyG generates one for each class, which in a subclass ignores explainers."""
 
     propagate = MessagePassing.propagate
-    _orig_propagate = _jinja_propagate = _Absent()  # PyG would pin these on a layer that is explained
+    _orig_propagate = _jinja_propagate = _OwnPropagate()
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        with _as_if_generated(self):
+            super().__init__(*arguments, **options)
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         pass
+
+    @property
+    def explain(self) -> bool | None:
+        return self._explain
+
+    @explain.setter
+    def explain(self, explain: bool | None) -> None:
+        MessagePassing.explain.fset(self, explain)
+        _unpin(self)
 
     def edge_updater(self, edge_index: Any, size: Any = None, **kwargs: Any) -> Tensor:
         """As in the generated code, `size` counts, and hooks get the arguments of `edge_update`."""
@@ -203,11 +234,10 @@ class GeneralMessagePassing(MessagePassing):
 
 def inspect_steps(layer: Any) -> None:
     """Makes a layer forget what `MessagePassing` recorded about the steps of another class or release."""
-    pinned = getattr(layer.__dict__.get("propagate"), "__func__", None)
-    if pinned is MessagePassing.propagate or getattr(pinned, "__module__", "").endswith("_propagate"):
-        del layer.propagate
+    _unpin(layer)
     blank = MessagePassing.__new__(type(layer))
-    MessagePassing.__init__(blank)
+    with _as_if_generated(blank):
+        MessagePassing.__init__(blank)
     blank.explain = layer.explain
     for name in ("inspector", "_user_args", "_fused_user_args", "_edge_user_args"):
         setattr(layer, name, getattr(blank, name))
