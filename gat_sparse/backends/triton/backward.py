@@ -58,7 +58,7 @@ def _load_grad(tensors: Tile, target: Tile, live: Tile, config: tl.constexpr) ->
 @triton.jit(do_not_specialize=["rows"])
 def backward_preprocess(tensors: Tile, rows: Tile, config: tl.constexpr, bias_share: tl.constexpr) -> None:
     """Puts what an edge needs of its target in `summary`, and takes the gradients that need no walk."""
-    call, d_bias = begin(tensors, 0, 0.0, 0, 0.0, config), zeros(config.message_channels, config)
+    call, d_bias = begin(tensors, 0, 0, 0.0, 0, 0.0, config), zeros(config.message_channels, config)
     block = tl.program_id(0).to(tl.int64)
     while block * config.tile_rows < rows:
         row = row_lanes(block, config)
@@ -157,12 +157,13 @@ def _finish_source(tensors: Tile, row: Tile, exists: Tile, value: Tile, sums: Ti
     return d_att, d_att_target
 
 
-@triton.jit(do_not_specialize=["rows", "tails", "edges", "threshold"])
+@triton.jit(do_not_specialize=["rows", "tails", "edges", "features", "threshold"])
 def backpropagate(
     tensors: Tile,
     rows: Tile,
     tails: Tile,
     edges: Tile,
+    features: Tile,
     constant: Tile,
     threshold: Tile,
     kept_scale: Tile,
@@ -184,7 +185,7 @@ def backpropagate(
     blocks = tl.where(tails != 0, tl.num_programs(0), (rows.to(tl.int64) + config.tile_rows - 1) // config.tile_rows)
     while block < blocks:
         row, exists, start, length, tail = find_splits(tensors, block, rows, tails, config)
-        call = begin(tensors, edges, constant, threshold, kept_scale, config)  # anew, to keep registers free
+        call = begin(tensors, edges, features, constant, threshold, kept_scale, config)  # anew, to keep registers free
         # An empty row reads as zero, so that nothing infinite in it meets the zeros of masked-off edges.
         if by_source:
             own = load_source(tensors, call, row, exists if tensors.att_target is not None else length > 0, config)
@@ -248,20 +249,21 @@ def backpropagate(
         _store_share(tensors, att_target_share, d_att_target, config)
 
 
-@triton.jit(do_not_specialize=["first", "stop", "flipped", "edges", "threshold"])
+@triton.jit(do_not_specialize=["first", "stop", "flipped", "edges", "features", "threshold"])
 def edge_gradients(
     tensors: Tile,
     first: Tile,
     stop: Tile,
     flipped: Tile,
     edges: Tile,
+    features: Tile,
     constant: Tile,
     threshold: Tile,
     kept_scale: Tile,
     config: tl.constexpr,
 ) -> None:
     """The edges' own gradients for a range of ids, of which `first` goes to row 0."""
-    call = begin(tensors, edges, constant, threshold, kept_scale, config)
+    call = begin(tensors, edges, features, constant, threshold, kept_scale, config)
     edge, node, exists = edges_by_id(tensors, call, first, stop, flipped, config)
     source = load_source(tensors, call, edge[0], edge[2], config)
     target = _load_target(tensors, call, node, edge[2], config)

@@ -57,7 +57,7 @@ class Config:
     loops: bool = False
     has_edge: bool = False
     edge_in_message: bool = False
-    features: int = 0  # if edge features are an operand, how many
+    has_features: bool = False
 
 
 @functools.cache
@@ -69,9 +69,10 @@ def configure(tuning: Tuning, heads: int, channels: int, score: JitScore | None,
     lanes = warps * WARP * lane_channels
     tile_heads = min(triton.next_power_of_2(heads), max(1, lanes // tile_channels))
     head_groups = triton.cdiv(heads, tile_heads)
-    # The limits are for a thread with four channels and no term by edge. More would spill.
-    is_plain = tile_channels <= lanes and lane_channels <= 4 and not rest.get("has_edge")
-    most = min(255, 2048 // warps)
+    # The limits are for a thread with four channels and no term by edge. Anything more needs more registers.
+    load = max(1, tile_channels // lanes) * max(1, lane_channels // 4) * (1.75 if rest.get("has_edge") else 1)
+    limits = tuning.forward_registers, tuning.backward_registers
+    forward, backward = (min(int(limit * load) // 8 * 8, 255, 2048 // warps) for limit in limits)
     return Config(
         heads=heads,
         channels=channels,
@@ -83,9 +84,7 @@ def configure(tuning: Tuning, heads: int, channels: int, score: JitScore | None,
         lane_channels=lane_channels,
         head_groups=head_groups,
         warps=warps,
-        registers=(min(tuning.forward_registers, most), min(tuning.backward_registers, most))
-        if is_plain
-        else (most, most),
+        registers=(forward, backward),
         programs=max(1, tuning.programs // (head_groups * warps)),
         unroll=tuning.unroll,
         prefetch=bool(tuning.prefetch),

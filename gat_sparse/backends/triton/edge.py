@@ -12,11 +12,13 @@ from gat_sparse.backends.triton.dropping import dropout_factor, start_dropout
 from gat_sparse.backends.triton.tiles import Tile, head_lanes, load, load_parameter, over_channels, row_lanes, zeros
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-EDGES, CONSTANT, ATT, ATT_SOURCE, ATT_TARGET, DROPOUT = map(tl.constexpr, range(6))
+EDGES, FEATURES, CONSTANT, ATT, ATT_SOURCE, ATT_TARGET, DROPOUT = map(tl.constexpr, range(7))
 
 
 @triton.jit
-def begin(tensors: Tile, edges: Tile, constant: Tile, threshold: Tile, kept_scale: Tile, config: tl.constexpr) -> Tile:
+def begin(
+    tensors: Tile, edges: Tile, features: Tile, constant: Tile, threshold: Tile, kept_scale: Tile, config: tl.constexpr
+) -> Tile:
     """What a program reads once."""
     dropout = threshold
     if tensors.seed is not None:
@@ -25,7 +27,7 @@ def begin(tensors: Tile, edges: Tile, constant: Tile, threshold: Tile, kept_scal
         load_parameter(tensors.att_source, 0, config),
         load_parameter(tensors.att_target, 0, config),
     )
-    return edges, constant, load_parameter(tensors.att, 0, config), att_source, att_target, dropout
+    return edges, features, constant, load_parameter(tensors.att, 0, config), att_source, att_target, dropout
 
 
 @triton.jit
@@ -90,18 +92,20 @@ def load_edge_terms(tensors: Tile, call: Tile, edges: Tile, config: tl.constexpr
             given = given & (edge_id < call[EDGES])
         if tensors.edge is not None:
             term += load(tensors.edge, edge_id, given, config.score_channels, config)
-            if config.features:  # with `att` folded into the weight, an inf could pass for a mask
+            if config.has_features:  # with `att` folded into the weight, an inf could pass for a mask
                 term = tl.fma(term, 0.0, term)
         terms += (term,)
         givens += (given,)
 
     if tensors.edge_weight is not None:
-        for feature in range(config.features):
+        feature = 0
+        while feature < call[FEATURES]:
             weight, updated = load_parameter(tensors.edge_weight, feature, config), ()
             for k in tl.static_range(len(edges)):
-                row = tensors.edge_features + edges[k][1].to(tl.int64) * config.features
+                row = tensors.edge_features + edges[k][1].to(tl.int64) * call[FEATURES]
                 updated += (tl.fma(tl.load(row + feature, givens[k], other=0).to(tl.float32), weight, terms[k]),)
             terms = updated
+            feature += 1
     return terms
 
 

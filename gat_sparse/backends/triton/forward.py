@@ -58,11 +58,13 @@ def _term_of_edge(
     logit, key, message, kept = score_edge(tensors, call, edge, term, source, query, config)
     if tensors.messages is not None:
         message = load(tensors.messages, edge[1], edge[2], 1, config)
+    elif config.output == "edges":  # only `stats` are wanted
+        message = zeros(1, config)
     slope = 0.0
     if tensors.dout_dscore is not None:
-        slope = config.score.derivative(
-            zeros(1, config) + 1, key, query, call[ATT], call[CONSTANT], config.score.ops
-        )[1]
+        slope = config.score.derivative(zeros(1, config) + 1, key, query, call[ATT], call[CONSTANT], config.score.ops)[
+            1
+        ]
     factor = kept
     if not config.softmax:
         factor = kept * logit
@@ -113,19 +115,20 @@ def _finish(tensors: Tile, row: Tile, exists: Tile, is_empty: Tile, state: Tile,
         store(tensors.result, row, exists, out, config.message_channels, config)
 
 
-@triton.jit(do_not_specialize=["rows", "tails", "edges", "threshold"])
+@triton.jit(do_not_specialize=["rows", "tails", "edges", "features", "threshold"])
 def aggregate(
     tensors: Tile,
     rows: Tile,
     tails: Tile,
     edges: Tile,
+    features: Tile,
     constant: Tile,
     threshold: Tile,
     kept_scale: Tile,
     config: tl.constexpr,
 ) -> None:
-    """Sums weighted messages by target. They come from the values, or from `messages`, which has one an edge and head."""
-    call = begin(tensors, edges, constant, threshold, kept_scale, config)
+    """Sums weighted messages by target. They come from the values, or from `messages`: [edges, heads]."""
+    call = begin(tensors, edges, features, constant, threshold, kept_scale, config)
     row, exists, start, length, tail = find_splits(tensors, tl.program_id(0), rows, tails, config)
     query = load_query(tensors, call, row, length > 0, config)
     sums, row_sums = zeros(1, config), zeros(config.message_channels, config)
@@ -150,19 +153,20 @@ def aggregate(
         _finish(tensors, row, exists, length == 0, state, config)
 
 
-@triton.jit(do_not_specialize=["first", "stop", "flipped", "edges", "threshold"])
+@triton.jit(do_not_specialize=["first", "stop", "flipped", "edges", "features", "threshold"])
 def attention_weights(
     tensors: Tile,
     first: Tile,
     stop: Tile,
     flipped: Tile,
     edges: Tile,
+    features: Tile,
     constant: Tile,
     threshold: Tile,
     kept_scale: Tile,
     config: tl.constexpr,
 ) -> None:
-    call = begin(tensors, edges, constant, threshold, kept_scale, config)
+    call = begin(tensors, edges, features, constant, threshold, kept_scale, config)
     edge, target, _exists = edges_by_id(tensors, call, first, stop, flipped, config)
     node, edge_id, live = edge
     source, query = load_source(tensors, call, node, live, config), load_query(tensors, call, target, live, config)

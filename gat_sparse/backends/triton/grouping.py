@@ -142,7 +142,9 @@ def group(index: Tensor, end: int, rows: int, loops: int) -> CSR:
     lanes = max(slots, rows + 1)
 
     def allocate() -> CSR:
-        return CSR((index.new_empty(rows + 1), index.new_empty((slots, 2)), index.new_empty(rows + ceil_div(slots, MARKED))))
+        return CSR(
+            (index.new_empty(rows + 1), index.new_empty((slots, 2)), index.new_empty(rows + ceil_div(slots, MARKED)))
+        )
 
     if lanes <= MOST_RANKED:
         csr, grid = allocate(), (ceil_div(lanes, RANKED_BLOCK), 1)

@@ -61,7 +61,9 @@ def build(kernel: Any, arguments: tuple[Any, ...], warps: int, registers: int | 
     """Compiles and loads a variant."""
     try:
         # Left to fuse multiplies and adds itself, the compiler rounds one logit differently in each kernel.
-        compiled = kernel.warmup(*arguments, grid=(1,), num_warps=warps, enable_fp_fusion=False, sanitize_overflow=False, maxnreg=registers)
+        compiled = kernel.warmup(
+            *arguments, grid=(1,), num_warps=warps, enable_fp_fusion=False, sanitize_overflow=False, maxnreg=registers
+        )
         if hasattr(compiled, "result"):  # a future, under `triton.AsyncCompileMode`
             compiled = compiled.result()
         compiled[1, 1, 1]  # loads it

@@ -25,9 +25,10 @@ class Passes:
     def __init__(self, spec: Spec, operands: Mapping[str, Operand]) -> None:
         self.spec, score = spec, spec.score
         self.wanted = wanted = {name: operand.dtype for name, operand in operands.items() if operand.needs_grad}
-        self.numbers = float(spec.constant), *dropout_constants(spec.dropout)
         per_head, by_edge = score is not None and score.per_head, spec.output == "edges"
         self.has_features = has_features = "edge_features" in operands
+        feature_count = operands["edge_features"].width if has_features else 0
+        self.numbers = feature_count, float(spec.constant), *dropout_constants(spec.dropout)
         has_rows = "value" in operands or (score is not None and not per_head)
         self.config = config.configure(
             config.TUNING,
@@ -39,7 +40,7 @@ class Passes:
             loops=bool(spec.loops),
             has_edge=has_features or "edge" in operands,
             edge_in_message=bool(spec.edge_in_message),
-            features=operands["edge_features"].width if has_features else 0,
+            has_features=has_features,
         )
         self.score_width = spec.heads * self.config.score_channels
         self.stores_edge = has_features and per_head

@@ -25,9 +25,12 @@ _NAMES = _FIELDS.split()[5:]
 
 
 class Walks:
-    """Runs kernels of one configuration on one graph. `numbers` are the score's constant and those of dropout."""
+    """Runs kernels of one configuration on one graph.
 
-    def __init__(self, config: Config, topology: "Topology", numbers: tuple[float, int, float] = (0.0, 0, 0.0)):
+    `numbers` are the count of edge features, the score's constant, and the two constants of dropout.
+    """
+
+    def __init__(self, config: Config, topology: "Topology", numbers: tuple[float, ...] = (0, 0.0, 0, 0.0)):
         self.config, self.topology, self.numbers = config, topology, (topology.edges, *numbers)
 
     def csr(self, by_source: bool) -> Any:
