@@ -107,10 +107,11 @@ def graph_attention(
     by_edge = edge_logits is not None or edge_weights is not None
     edges = read_edges(edge_index, sources, target_scores.size(0), as_stored=by_edge)[0]
     scores = {"source_scores": source_scores, "target_scores": target_scores}
-    backend = _route(backend, edges, values=values, **scores, edge_logits=edge_logits, edge_weights=edge_weights)
+    chosen = _route(backend, edges, values=values, **scores, edge_logits=edge_logits, edge_weights=edge_weights)
 
     loops = bool(add_self_loops)
-    spec = Spec(backend, Additive, heads, channels, float(negative_slope), float(dropout), loops, dtype=values.dtype)
+    spec = Spec(chosen, Additive, heads, channels, float(negative_slope), float(dropout), loops)
+    spec = spec._replace(dtype=values.dtype, falls_back=backend == "auto")
     tensors = {"value": values.flatten(1), "key": source_scores, "query": target_scores}
     if edge_logits is not None:
         tensors["edge_logits"] = _per_edge("edge_logits", edge_logits, edges, heads, loops, 0)

@@ -50,6 +50,7 @@ class Spec(NamedTuple):
     constant: the score's. No kernel is compiled for its value, or for that of `dropout`.
     fill: "add" or "mean" of a node's incoming features gives those of its new loop.
     dtype: of the output; by default that of the nodes' operands and the parameters.
+    falls_back: whether the reference takes over from a kernel that cannot be built. Backends ignore it.
     """
 
     backend: str
@@ -64,6 +65,7 @@ class Spec(NamedTuple):
     edge_in_message: bool = False
     dtype: torch.dtype | None = None
     softmax: bool = True
+    falls_back: bool = False
 
 
 class Operand(NamedTuple):

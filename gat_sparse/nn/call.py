@@ -243,6 +243,7 @@ class Call:
             "concat" if layer.concat or layer.heads == 1 else "mean",
             edge_in_message,
             self.dtype,
+            falls_back=layer.backend == "auto",
         )
         if bias is not None:
             tensors["bias"] = bias

@@ -10,6 +10,7 @@ from gat_sparse.backends.interface import Spec
 from gat_sparse.graph.edges import Edges
 from gat_sparse.graph.topology import Topology
 from gat_sparse.ops import library, reference
+from gat_sparse.ops.device_check import attempt
 from gat_sparse.ops.plan import Plan, find_plan
 from gat_sparse.private import ORDINARY, is_observed, readable, version_of
 
@@ -40,9 +41,13 @@ def attend(spec: Spec, edges: Edges, tensors: dict[str, Tensor]) -> Tensor:
     plan = find_plan(spec, tensors, needs, topology.size, topology.index)
     if plan.misfit is not None:
         return reference.attend(spec, edges, tensors)
-    if plan.wanted:
-        return Attend.apply((plan, topology), *values)
-    return plan.kernels.forward(dict(zip(tensors, readable(list(values)), strict=True)), topology)[0]
+    out = attempt(spec, topology.index.device, Attend.apply if plan.wanted else _infer, (plan, topology), *values)
+    return reference.attend(spec, edges, tensors) if out is None else out
+
+
+def _infer(problem: tuple[Plan, Topology], *values: Tensor) -> Tensor:
+    plan, topology = problem
+    return plan.kernels.forward(dict(zip(plan.names, readable(values), strict=True)), topology)[0]
 
 
 class Attend(torch.autograd.Function):
@@ -63,11 +68,13 @@ class Attend(torch.autograd.Function):
         if list(map(_form_of, held)) != forms:  # `module.half()` and `.data` go unnoticed by autograd
             raise RuntimeError("a parameter or input changed its dtype, device or shape since the forward pass")
 
-        if reference.is_needed(grad) or not ORDINARY.issuperset(map(type, held)):
+        found = None
+        if not reference.is_needed(grad) and ORDINARY.issuperset(map(type, held)):
+            *held, grad = readable([*held, grad])
+            arguments = dict(zip(names, held, strict=False)), held[len(names) :], grad, topology
+            found = attempt(plan.spec, grad.device, plan.kernels.backward, *arguments)
+        if found is None:
             if list(map(version_of, unread)) != versions:
                 raise RuntimeError("a parameter was modified in place since the forward pass")
             found = reference.gradients(plan.spec, topology, dict(zip(names, held, strict=False)), plan.wanted, grad)
-        else:
-            *held, grad = readable([*held, grad])
-            found = plan.kernels.backward(dict(zip(names, held, strict=False)), held[len(names) :], grad, topology)
         return None, *map(found.get, plan.names)

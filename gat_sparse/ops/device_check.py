@@ -6,7 +6,9 @@ its release can target.
 
 import threading
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
@@ -39,15 +41,24 @@ def obstacle(device: torch.device, is_auto: bool) -> str | None:
                 _faults[device] = thread.submit(_find_fault, device).result()
     fault = _faults[device]
     if is_auto and fault is not None:
-        give_up(device, fault)
+        _give_up(device, fault)
     return _given_up.get(device) if is_auto else fault
 
 
-def has_given_up(device: torch.device) -> bool:
-    return device in _given_up
+def attempt(spec: Spec, device: torch.device, run: Callable[..., Any], *arguments: Any) -> Any:
+    """`run(*arguments)`, or None if the reference must take its place."""
+    if spec.falls_back and spec.backend == "triton" and device in _given_up:
+        return None
+    try:
+        return run(*arguments)
+    except KernelError as error:
+        if not spec.falls_back:
+            raise
+        _give_up(device, str(error))
+        return None
 
 
-def give_up(device: torch.device, cause: str) -> None:
+def _give_up(device: torch.device, cause: str) -> None:
     """From now on "auto" takes the scatter path on `device`."""
     with _lock:
         if device not in _given_up:
@@ -77,7 +88,8 @@ def _find_disagreement(device: torch.device) -> str | None:
     grad = exact.pop("grad")
     tensors = {name: tensor.to(device, torch.float32) for name, tensor in exact.items()}
 
-    # Falling back from a later failure takes these kernels, so they are all loaded now.
+    # Falling back from a later failure takes these kernels, so they are all loaded now. Dropout goes first: for a
+    # card that LLVM does not know it fails in the assembler, where a kernel with shuffles would abort the process.
     backend.dropout(tensors["value"], ends.new_zeros(1, device=device), 0.5)
     for dtype in (torch.int32, torch.int64):
         index = backend.copy_edges(*ends.to(device, dtype).unbind(), size, None)

@@ -16,6 +16,7 @@ from gat_sparse.graph import cache
 from gat_sparse.graph.edges import Edges, check_edges
 from gat_sparse.graph.topology import Topology
 from gat_sparse.ops import operands, reference, routing
+from gat_sparse.ops.device_check import attempt
 from gat_sparse.ops.plan import Plan, find_plan
 from gat_sparse.private import readable
 from gat_sparse.scores import Score
@@ -23,7 +24,7 @@ from gat_sparse.scores import Score
 _ARGUMENTS = (
     "Tensor[] values, str names, str wanted, Tensor source, Tensor target, SymInt sources, SymInt targets, "
     "str backend, str? score, int heads, int channels, float constant, float dropout, bool loops, str? fill, "
-    "str output, bool edge_in_message, ScalarType? dtype, bool softmax"
+    "str output, bool edge_in_message, ScalarType? dtype, bool softmax, bool falls_back"
 )
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # the look-up waits for the device
 torch.library.define("gat_sparse::attend", f"({_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
@@ -91,7 +92,12 @@ def _attend(*arguments: Any) -> list[Tensor]:
     problem, ticket = _Problem.read(arguments), torch.zeros((), device="cpu")
     plan = problem.checked_plan()
     topology = _tickets[ticket.untyped_storage()] = problem.topology()
-    return [*plan.kernels.forward(problem.readable(), topology), ticket]
+    outputs = attempt(plan.spec, problem.source.device, plan.kernels.forward, problem.readable(), topology)
+    if outputs is None:  # then the backward pass falls back too, and reads nothing that is saved
+        outputs = [tensor.zero_() for tensor in plan.kernels.allocate(topology.index, *problem.size, topology.edges)]
+        kept = reference.dropout_factors(plan.spec, topology, problem.tensors)
+        outputs[0].copy_(reference.attend(plan.spec, Edges(*topology.ends(), problem.size), problem.tensors, kept))
+    return [*outputs, ticket]
 
 
 @torch.library.register_fake("gat_sparse::attend")
@@ -104,14 +110,19 @@ def _attend_shapes(*arguments: Any) -> list[Tensor]:
 @torch.library.impl("gat_sparse::attend_backward", "CompositeExplicitAutograd")
 def _attend_backward(grad: Tensor, saved: list[Tensor], ticket: Tensor, *arguments: Any) -> list[Tensor]:
     problem = _Problem.read(arguments)
-    kernels, topology = problem.checked_plan().kernels, problem.topology(ticket)
-    expected = kernels.allocate(grad.new_empty(0, device="meta"), *problem.size, topology.edges)
+    plan, topology = problem.checked_plan(), problem.topology(ticket)
+    expected = plan.kernels.allocate(grad.new_empty(0, device="meta"), *problem.size, topology.edges)
     forms = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (grad, *saved)]
     if forms != [(tensor.shape, tensor.dtype, topology.index.device) for tensor in expected]:
         raise ValueError("the gradient and the saved tensors are not those of a forward pass with these operands")
     grad, *saved = readable([grad, *saved])
-    found = kernels.backward(problem.readable(), saved, grad, topology) if problem.wanted else {}
-    return [found[name] for name in problem.wanted]
+    if not problem.wanted:
+        return []
+    found = attempt(plan.spec, grad.device, plan.kernels.backward, problem.readable(), saved, grad, topology)
+    if found is None:
+        found = reference.gradients(plan.spec, topology, problem.readable(), problem.wanted, grad)
+    # The parameters' gradients may be views of one tensor, which an operator's outputs must not be.
+    return [found[name].contiguous() if name in operands.ROWS else found[name].clone() for name in problem.wanted]
 
 
 @torch.library.register_fake("gat_sparse::attend_backward")

@@ -76,16 +76,21 @@ def is_needed(grad: Tensor) -> bool:
     return torch.is_grad_enabled() or is_transforming() or type(grad) not in ORDINARY or is_batched_gradient(grad)
 
 
+def dropout_factors(spec: Spec, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """Those of a fused call, by edge id."""
+    if "seed" not in tensors:
+        return None
+    slots = topology.edges + (min(topology.size) if spec.loops else 0)
+    with outside_transforms():
+        ones = tensors["seed"].new_ones((slots, spec.heads), dtype=sum_dtype(spec.dtype))
+        return backends.load(spec.backend).dropout(ones, tensors["seed"], spec.dropout)
+
+
 def gradients(
     spec: Spec, topology: Topology, tensors: Mapping[str, Tensor], wanted: Sequence[str], grad: Tensor
 ) -> dict[str, Tensor]:
     """Those of a fused call, under the dropout mask that it drew."""
-    edges, kept = Edges(*topology.ends(), topology.size), None
-    if "seed" in tensors:
-        slots = topology.edges + (min(topology.size) if spec.loops else 0)
-        with outside_transforms():
-            ones = tensors["seed"].new_ones((slots, spec.heads), dtype=sum_dtype(spec.dtype))
-            kept = backends.load(spec.backend).dropout(ones, tensors["seed"], spec.dropout)
+    edges, kept = Edges(*topology.ends(), topology.size), dropout_factors(spec, topology, tensors)
 
     def run(fresh: dict[str, Tensor]) -> Tensor:
         return attend(spec, edges, {**tensors, **fresh}, kept)
