@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 from unittest import mock
@@ -15,14 +14,24 @@ import torch
 from benchmarks import contenders, graphs
 from benchmarks.cases import Case
 from benchmarks.harness import Trial
-from gat_sparse.backends import triton
-from gat_sparse.backends.triton import plan
+from gat_sparse.backends.triton import config, passes, walks
+from gat_sparse.backends.triton.launch import launch
 from gat_sparse.measure import Step, time_in_turns
+from gat_sparse.ops import plan
 
-KERNELS = ("aggregate", "summarise", "backpropagate")
+KERNELS = ("aggregate", "backward_preprocess", "backpropagate")
 REPEATS = 3
 HEAD_START = 2_000_000  # idle cycles before a timed kernel, so that the host has queued it by then
-SWEEP = {"unroll": (2, 8), "lane_bytes": (8, 32), "warps": (2, 4), "chunk": (64, 256), "programs": (4096, 65536)}
+SWEEP = {
+    "unroll": (2, 8),
+    "prefetch": (0,),
+    "lane_channels": (2, 8),
+    "warps": (2, 4),
+    "forward_registers": (64, 255),
+    "backward_registers": (72, 255),
+    "chunk": (64, 256),
+    "programs": (4096, 65536),
+}
 
 
 def copy_bandwidth(device: torch.device) -> float:
@@ -36,17 +45,18 @@ def kernel_times(step: Step) -> dict[str, float]:
     """Device milliseconds a step, by kernel."""
     spans = []
 
-    def timed(name: str, launch: Callable[..., None], *arguments: Any) -> None:
+    def timed(kernel: Any, grid: tuple[int, int], *arguments: Any) -> None:
+        if not grid[0]:
+            return
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(HEAD_START)
         start.record()
-        launch(*arguments)
+        launch(kernel, grid, *arguments)
         stop.record()
-        spans.append((name, start, stop))
+        spans.append((kernel.__name__, start, stop))
 
     step()
-    timers: dict[str, Any] = {name: functools.partial(timed, name, getattr(triton, name)) for name in KERNELS}
-    with mock.patch.multiple(triton, **timers):
+    with mock.patch.object(walks, "launch", timed), mock.patch.object(passes, "launch", timed):
         for _ in range(REPEATS):
             step()
     torch.cuda.synchronize()
@@ -64,13 +74,13 @@ def gathered_bytes(trial: Trial) -> int:
         trial.grad[0].nbytes,
         4 * case.heads,
     )
-    passes = {
+    gathers = {
         "GATConv": [row, grad + 4 * per_head],
-        "GATv2Conv": [row, row, grad + row + 3 * per_head],
-        "TransformerConv": [2 * row, 2 * row, grad + row + 3 * per_head],
+        "GATv2Conv": [row, row, grad + row + 4 * per_head],
+        "TransformerConv": [2 * row, 2 * row, grad + row + 4 * per_head],
     }[case.layer]
     loops = 0 if case.layer == "TransformerConv" else trial.size[0]
-    return (trial.edges + loops) * (sum(passes) + 8 * len(passes))
+    return (trial.edges + loops) * (sum(gathers) + 8 * len(gathers))
 
 
 def our_step(trial: Trial) -> Step:
@@ -81,11 +91,9 @@ def our_step(trial: Trial) -> Step:
 
 @contextlib.contextmanager
 def _tuned(changes: dict[str, int]) -> Iterator[None]:
-    default, plan.TUNING = plan.TUNING, plan.TUNING._replace(**changes)
-    try:
+    """A plan keeps the tuning that it was made under, so the old ones are set aside."""
+    with mock.patch.object(config, "TUNING", config.TUNING._replace(**changes)), mock.patch.object(plan, "_plans", {}):
         yield
-    finally:
-        plan.TUNING = default
 
 
 def _compile(case: Case, name: str, changes: dict[str, int], root: str) -> None:
