@@ -20,7 +20,7 @@ def star(leaves):
 
 
 def leaves_for(target, many):
-    return 1500 if target.interpreted else many
+    return 3000 if target.simulated else many
 
 
 def through_pyg(source_scores, target_scores, values, edge_index, edge_logits):
@@ -75,8 +75,8 @@ def test_layers_on_a_hub_are_as_close_as_pygs(layer, fused):
 
 
 def test_half_precision_sums_do_not_overflow(layer, target):
-    edge_index = star(leaves_for(target, 70_000))
-    x = torch.ones(int(edge_index.max()) + 1, FEATURES)
+    edge_index = torch.tensor([[1], [0]]).repeat(1, 70_000)  # the weights alone add up to more than fp16 holds
+    x = torch.ones(2, FEATURES)
     ours, theirs = make_pair(layer, target, dtype=torch.float16)
     found, expected = (conv(*place((x, edge_index), conv))[0].cpu().double() for conv in (ours, theirs))
     torch.testing.assert_close(

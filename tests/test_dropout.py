@@ -34,11 +34,11 @@ def test_matches_the_dense_formula_under_the_same_mask(layer, edge_dim, attentio
 
 
 @pytest.mark.parametrize("heads", [1, 2, 3])
-def test_equal_seeds_give_equal_masks_on_every_backend(heads):
+def test_equal_seeds_give_equal_masks_on_both_fused_backends(heads, gpu):
     seed = torch.tensor([0x7EDC_BA98_F654_3210])
-    first, *others = (factors(target, awkward_graph(), seed, heads, loops=True) for target in FUSED)
+    first, second = (factors(target, awkward_graph(), seed, heads, loops=True) for target in (FUSED[0], gpu))
     assert 0 < first.count_nonzero() < first.numel()
-    assert all(torch.equal(first, other) for other in others)
+    assert torch.equal(first, second)
 
 
 def test_draws_are_independent_across_duplicates_heads_and_seeds():

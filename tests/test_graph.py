@@ -22,7 +22,7 @@ def topology_of(edge_index, backend="numba"):
 @pytest.mark.parametrize("loops", [0, 30])
 @pytest.mark.parametrize("edges", [0, 700, 300_000])
 def test_grouping_is_a_stable_sort(edges, loops, fused):
-    edges = min(edges, 30_000) if fused.interpreted else edges
+    edges = min(edges, 30_000) if fused.simulated else edges
     key, other = torch.randint(1500, (edges,)), torch.randint(30, (edges,))
     csr = backends.load(fused.backend).group(torch.stack([other, key]).int().to(fused.device), 1, 1502, loops)
     rows = torch.cat([key.masked_fill((key == other) & (loops > 0), 1502), torch.arange(loops)])
@@ -110,10 +110,9 @@ def test_ten_thousand_batches_leave_memory_flat(batches):
     assert alive() - before <= {"fresh": 1, "kept": cache.MOST_STORAGES, "slices": cache.MOST_PER_STORAGE}[batches]
 
 
+@pytest.mark.usefixtures("sizes_only")
 @pytest.mark.parametrize(("heads", "channels", "edge_dim"), [(8, 8, None), (4, 256, None), (8, 8, 3)])
 def test_memory_an_edge(layer, heads, channels, edge_dim, fused):
-    if fused.interpreted:
-        pytest.skip("too many edges for the interpreter")
     ours, _ = make_pair(layer, fused, FEATURES, channels, torch.float32, heads=heads, dropout=0.5, edge_dim=edge_dim)
 
     def peak(edges):
@@ -122,7 +121,7 @@ def test_memory_an_edge(layer, heads, channels, edge_dim, fused):
         return peak_bytes(lambda: ours(x, edge_index.view(2, -1), edge_attr).sum().backward(), x.device)
 
     peak(100)
-    allowed = (32 if fused.device == "cpu" else 64) + (4 * 4 * heads if edge_dim else 0)  # a GPU sorts with scratch
+    allowed = (32 if fused.backend == "numba" else 64) + (4 * 4 * heads if edge_dim else 0)  # a GPU sorts with scratch
     assert 8 < (peak(600_000) - peak(200_000)) / 400_000 <= allowed
 
 

@@ -73,7 +73,7 @@ def test_dense_formula(layer, edge_dim, target):
 def test_any_shape(layer, heads, channels, fused):
     edge_dim = 2 if heads in (3, 6) else None
     pair = make_pair(layer, fused, FEATURES, channels, torch.float32, heads=heads, edge_dim=edge_dim)
-    assert_matches(*pair, *inputs(edge_dim, 10, hub=15) if fused.interpreted else inputs(edge_dim))
+    assert_matches(*pair, *inputs(edge_dim))
 
 
 @pytest.mark.parametrize("edge_dim", [None, 3])
@@ -182,8 +182,6 @@ def test_gradcheck(layer, backend, edge_dim, dropout):
 @pytest.mark.parametrize("edge_dim", [None, 3])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_types_are_as_close_as_pygs(layer, dtype, edge_dim, target):
-    if target.interpreted and dtype == torch.bfloat16:
-        pytest.skip("Triton's interpreter rounds bf16 wrongly")
     ours, exact = make_pair(layer, target, dtype=dtype, edge_dim=edge_dim)
     exact.load_state_dict(ours.state_dict())
     x, edge_index, edge_attr = inputs(edge_dim)

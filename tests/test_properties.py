@@ -72,7 +72,7 @@ def check(layer, target, problem):
 
 @pytest.mark.usefixtures("short_chunks")
 def test_matches_pyg_or_raises(layer, target):
-    examples = 10 if target.interpreted else 8 if target == ("triton", "cuda") else 80
+    examples = 8 if target.backend == "triton" else 80
     rules = settings(
         max_examples=examples, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )

@@ -48,7 +48,7 @@ def auto_pair(layer, device, **options):
 def test_compiles_whole_on_the_fused_kernels_and_only_once(layer, form, fused):
     edge_dim = 3 if form == "edge features" else None
     ours, theirs = make_pair(layer, fused, edge_dim=edge_dim)
-    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager" if fused.interpreted else "inductor")
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager" if fused.simulated else "inductor")
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=counter)
     for nodes in (NODES, 31, 17):
         x, edge_index, edge_attr = inputs(edge_dim, nodes, nodes)
@@ -166,7 +166,7 @@ def test_dispatch_modes_see_the_operator(layer, fused):
 
 @pytest.mark.parametrize("edge_dim", [None, 3])
 def test_autocast(layer, edge_dim, target):
-    dtype = torch.float16 if target.interpreted else torch.bfloat16
+    dtype = torch.bfloat16
     ours, theirs = make_pair(layer, target, dtype=torch.float32, edge_dim=edge_dim)
     arguments = inputs(edge_dim)
     exact = outcome(theirs, *arguments)
