@@ -68,6 +68,16 @@ def simulated_target(request):
         request.getfixturevalue("simulator")
 
 
+@pytest.fixture
+def sizes_only(request, monkeypatch):
+    """Leaves out the simulated walks, for a test of memory that has too many edges and reads no result."""
+    if _is_simulated(request.node):
+        request.getfixturevalue("simulator").check_races(False)
+        routing.choose("triton", torch.empty(0))  # the first use needs them
+        for module in ("features", "walks"):
+            monkeypatch.setattr(f"gat_sparse.backends.triton.{module}.launch", lambda *_: None)
+
+
 @pytest.fixture(params=[TRITON], ids="-".join)
 def gpu(request):
     """The Triton backend, on a GPU or else simulated."""

@@ -79,6 +79,7 @@ CASES = [
     (None, f"value edge_logits {FEATURES}", {"edge_in_message": True, "loops": True, "fill": "mean"}),
     (Additive, "key query edge edge_logits", {"output": "edges", "dropout": 0.3, "size": (NODES, 10)}),
     (Additive, "value att_source att_target", {"output": "edges", "softmax": False}),
+    (Additive, "value att_source query", {"output": "edges"}),
     (Additive, "value key att_target edge", {"softmax": False, "loops": True, "dropout": 0.3}),
     (Additive, "value! key! query", {}),
     (Additive, "value! att_source! att_target bias!", {"loops": True}),

@@ -1,28 +1,24 @@
-"""Compiles the kernels that real layer calls would launch, with no GPU.
+"""Compiles the kernels that real calls would launch, for any architecture and with no GPU.
 
-`python -m tests.triton_compilation 90` prints a JSON line for each. It needs TRITON_INTERPRET unset.
+`python -m tests.triton_compilation 80` prints a JSON line for each, with the processor seconds that it took.
 """
 
-import functools
 import json
-import re
-import subprocess
+import os
 import sys
-import tempfile
-from pathlib import Path
+from collections import defaultdict
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime import driver
+from triton.compiler import CompiledKernel
 
 import gat_sparse
-from gat_sparse.backends.triton import grouping
-from gat_sparse.ops import routing
-
-launching = sys.modules["gat_sparse.backends.triton.launch"]
-LAYERS = ("GATConv", "GATv2Conv", "TransformerConv")
-COMMON = [(8, 8, torch.float32), (8, 8, torch.bfloat16), (4, 64, torch.float32)]
+from gat_sparse import backends, private
+from gat_sparse.backends.triton import grouping, launch
+from gat_sparse.ops import device_check, routing
+from tests.triton_counts import LAYERS, resources
 
 
 class AbsentGPU:
@@ -37,75 +33,50 @@ class AbsentGPU:
     def get_current_device(self):
         return 0
 
-    def get_current_stream(self, device):
+    def get_current_stream(self, _device):
         return 0
 
 
-class Warmup:
-    """Turns `kernel[grid](...)` into a compilation."""
-
-    def __init__(self, kernel):
-        self.kernel = kernel
-
-    def __getitem__(self, grid):
-        return functools.partial(self.kernel.warmup, grid=grid)
-
-
-def describe(compiled):
-    with tempfile.TemporaryDirectory() as folder:
-        (cubin := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    ptx = compiled.asm["ptx"]
-    return {
-        "kernel": compiled.name,
-        "registers": registers,
-        "spilled_bytes": stack,
-        "wide_loads": len(re.findall(r"ld\.global\S*\.v(?:4\.b32|2\.b64)", ptx)),
-        "atomics": len(re.findall(r"\b(?:atom|red)\.global", ptx)),
-    }
-
-
-def step(name, heads, channels, dtype, edge_dim=None, attention=None, training=True, **options):
+def step(name, heads, channels, dtype, edge_dim=None, attention=None, **options):
     conv = getattr(gat_sparse, name)(4, channels, heads=heads, edge_dim=edge_dim, backend="triton", **options)
-    x, edge_index = torch.randn(8, 4, dtype=dtype), torch.randint(8, (2, 3000))
-    edge_attr = edge_dim and torch.randn(3000, edge_dim, dtype=dtype, requires_grad=True)
-    with torch.set_grad_enabled(training):
-        out = conv.to(dtype)(x, edge_index, edge_attr, return_attention_weights=attention)
-    if training:
-        (out[0].sum() + out[1][1].sum() if attention else out.sum()).backward()
+    x, graph = torch.randn(8, 4, dtype=dtype), gat_sparse.Graph(torch.randint(8, (2, 300)), 8)
+    edge_attr = edge_dim and torch.randn(300, edge_dim, dtype=dtype, requires_grad=True)
+    out = conv.to(dtype)(x, graph, edge_attr, return_attention_weights=attention)
+    (out[0].sum() + out[1][1].sum() if attention else out.sum()).backward()
+
+
+def common_steps():
+    for name in LAYERS:
+        step(name, 8, 8, torch.float32)
+        step(name, 4, 64, torch.bfloat16, dropout=0.5)
+    step("GATv2Conv", 4, 32, torch.float32, edge_dim=16)
+
+
+def rare_steps():
+    """The largest kernels, and every kernel that the others leave out."""
+    step("GATConv", 3, 7, torch.float16, edge_dim=3, attention=True, dropout=0.5)
+    step("TransformerConv", 6, 121, torch.float32, edge_dim=272, concat=False, dropout=0.5)
+    backend, index = backends.load("triton"), torch.zeros(2, grouping.MOST_RANKED + 1, dtype=torch.int32)
+    backend.group(index, 1, 8, 8)
+    backend.copy_edges(*index, (8, 8), None)
+    backend.dropout(torch.ones(4, 2), torch.zeros(1, dtype=torch.int64), 0.5)
 
 
 def main(architecture):
-    driver.set_active(AbsentGPU(architecture))
-    routing._INTERPRETED = True  # lets CPU tensors through
-    seen, is_common = set(), True
+    triton.runtime.driver.set_active(AbsentGPU(architecture))
+    routing._TRITON_TAKES_CPU, device_check._faults[torch.device("cpu")] = True, None
+    private.current_stream_handle, build = lambda _device: 0, launch.build
 
-    def compile_only(kernel, grid, *arguments, **options):
-        compiled = dispatch(Warmup(kernel), grid, *arguments, **options)
-        if compiled.hash not in seen:
-            seen.add(compiled.hash)
-            print(json.dumps({"common": is_common, **describe(compiled)}), flush=True)
-        if kernel in (grouping._place, grouping._rank):  # torch indexes with the entries
-            arguments[0][-2].zero_(), arguments[0][-1].zero_()
+    def describe(*arguments):
+        before = sum(os.times()[:4])
+        compiled = build(*arguments)
+        seconds = sum(os.times()[:4]) - before
+        print(json.dumps({"common": steps is common_steps, "seconds": round(seconds, 2), **resources(compiled)}))
+        return defaultdict(mock.Mock)
 
-    dispatch, launching.dispatch = launching.dispatch, compile_only
-    for name in LAYERS:
-        for shape in COMMON:
-            step(name, *shape)
-        step(name, *COMMON[0], dropout=0.5)
-        step(name, *COMMON[0], training=False)
-
-    is_common = False
-    for name in LAYERS:
-        step(name, 1, 1, torch.float32, bias=False)
-        step(name, 3, 7, torch.float16, edge_dim=3, attention=True, dropout=0.5)
-        step(name, 6, 121, torch.float32, edge_dim=20, concat=False)
-    grouping.MOST_RANKED = 0
-    leaves = [torch.randn(shape, requires_grad=True) for shape in [(8, 2), (8, 2), (8, 2, 4), (3000, 2)]]
-    edge_index = torch.randint(8, (2, 3000), dtype=torch.int32)
-    for _ in range(2):  # the second call compares with the cached edges
-        gat_sparse.graph_attention(*leaves[:3], edge_index, leaves[3], backend="triton").sum().backward()
+    with mock.patch.object(launch, "build", describe), mock.patch.object(CompiledKernel, "__getitem__"):
+        for steps in (common_steps, rare_steps):
+            steps()
 
 
 if __name__ == "__main__":

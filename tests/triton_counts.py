@@ -23,10 +23,18 @@ GRAPHS = {15: (2000, 30_000, 0.6), 42: (800, 39_000, 0.6)}  # by edges a node, l
 REGISTERS_AN_SM, MOST_PROGRAMS_AN_SM, MOST_WARPS_AN_SM = 65_536, 32, 64  # of sm_80 and sm_90
 
 
+def _inner_loops(sass):
+    labels = {found[1]: found.start() for found in re.finditer(r"^(\.L_x_\d+):", sass, re.M)}
+    jumps = [(labels[found[1]], found.start()) for found in re.finditer(r"BRA.*\((\.L_x_\d+)\)", sass)]
+    loops = [(start, stop) for start, stop in jumps if start < stop]
+    return [sass[start:stop] for start, stop in loops if not any(start < a and b < stop for a, b in loops)]
+
+
 def resources(compiled):
     """What the assembler made of a kernel."""
     with tempfile.TemporaryDirectory() as folder:
         (cubin := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True, stderr=subprocess.DEVNULL)
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     ptx, warps = compiled.asm["ptx"], compiled.metadata.num_warps
@@ -37,6 +45,7 @@ def resources(compiled):
         "registers": registers,
         "warps an SM": min(fitting // warps * warps, MOST_PROGRAMS_AN_SM * warps, MOST_WARPS_AN_SM),
         "spilled bytes": stack,
+        "spills in inner loops": sum(len(re.findall(r"\b(?:LDL|STL)\b", loop)) for loop in _inner_loops(sass)),
         "wide loads": len(re.findall(r"ld\.global\S*\.v(?:4\.b32|2\.b64|2\.b32|4\.b16)", ptx)),
         "atomics": len(re.findall(r"\b(?:atom|red)\.global", ptx)),
     }

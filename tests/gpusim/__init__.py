@@ -26,6 +26,11 @@ def _machine() -> ctypes.CDLL:
     return ctypes.CDLL(str(build()), ctypes.RTLD_GLOBAL)
 
 
+def library_folder() -> Path:
+    """Where the stand-in for libcuda is. It is built and loaded on first use."""
+    return Path(_machine()._name).parent
+
+
 @functools.cache
 def _driver(architecture: int) -> Any:
     driver = nvidia.CudaDriver()
@@ -62,7 +67,7 @@ def simulating(architecture: int = 90) -> Iterator[None]:
     Triton remembers a kernel's first target, so a process can have only one architecture.
     """
     with (
-        mock.patch.dict(os.environ, TRITON_LIBCUDA_PATH=str(Path(_machine()._name).parent)),
+        mock.patch.dict(os.environ, TRITON_LIBCUDA_PATH=str(library_folder())),
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _device: 0, create=True),
         mock.patch.object(torch.Tensor, "data_ptr", _data_ptr),
         mock.patch.object(CompiledKernel, "_init_handles", _load),
