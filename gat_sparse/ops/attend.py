@@ -1,5 +1,6 @@
 """The entry point that layers and public functions call, and its differentiation in eager code."""
 
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -12,7 +13,7 @@ from gat_sparse.graph.topology import Topology
 from gat_sparse.ops import library, reference
 from gat_sparse.ops.device_check import attempt
 from gat_sparse.ops.plan import Plan, find_plan
-from gat_sparse.private import ORDINARY, is_observed, readable, version_of
+from gat_sparse.private import ORDINARY, is_observed, readable, thin_apply, version_of
 
 _requires_grad, _form_of = attrgetter("requires_grad"), attrgetter("dtype", "device", "shape")
 
@@ -41,13 +42,13 @@ def attend(spec: Spec, edges: Edges, tensors: dict[str, Tensor]) -> Tensor:
     plan = find_plan(spec, tensors, needs, topology.size, topology.index)
     if plan.misfit is not None:
         return reference.attend(spec, edges, tensors)
-    out = attempt(spec, topology.index.device, Attend.apply if plan.wanted else _infer, (plan, topology), *values)
+    out = attempt(spec, topology.index.device, _apply if plan.wanted else _infer, (plan, topology), values)
     return reference.attend(spec, edges, tensors) if out is None else out
 
 
-def _infer(problem: tuple[Plan, Topology], *values: Tensor) -> Tensor:
+def _infer(problem: tuple[Plan, Topology], values: Iterable[Tensor]) -> Tensor:
     plan, topology = problem
-    return plan.kernels.forward(dict(zip(plan.names, readable(values), strict=True)), topology)[0]
+    return plan.kernels.forward(dict(zip(plan.names, readable(list(values)), strict=True)), topology)[0]
 
 
 class Attend(torch.autograd.Function):
@@ -78,3 +79,6 @@ class Attend(torch.autograd.Function):
                 raise RuntimeError("a parameter was modified in place since the forward pass")
             found = reference.gradients(plan.spec, topology, dict(zip(names, held, strict=False)), plan.wanted, grad)
         return None, *map(found.get, plan.names)
+
+
+_apply = thin_apply(Attend)

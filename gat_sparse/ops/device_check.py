@@ -90,7 +90,7 @@ def _find_disagreement(device: torch.device) -> str | None:
 
     # Falling back from a later failure takes these kernels, so they are all loaded now. Dropout goes first: for a
     # card that LLVM does not know it fails in the assembler, where a kernel with shuffles would abort the process.
-    backend.dropout(tensors["value"], ends.new_zeros(1, device=device), 0.5)
+    backend.dropout(tensors["value"], ends.new_zeros(1, device=device), 0.5, HEADS)
     for dtype in (torch.int32, torch.int64):
         index = backend.copy_edges(*ends.to(device, dtype).unbind(), size, None)
         if index is None or not torch.equal(index.cpu().long(), ends):

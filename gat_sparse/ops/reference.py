@@ -83,7 +83,7 @@ def dropout_factors(spec: Spec, topology: Topology, tensors: Mapping[str, Tensor
     slots = topology.edges + (min(topology.size) if spec.loops else 0)
     with outside_transforms():
         ones = tensors["seed"].new_ones((slots, spec.heads), dtype=sum_dtype(spec.dtype))
-        return backends.load(spec.backend).dropout(ones, tensors["seed"], spec.dropout)
+        return backends.load(spec.backend).dropout(ones, tensors["seed"], spec.dropout, spec.heads)
 
 
 def gradients(

@@ -62,9 +62,8 @@ def _term_of_edge(
         message = zeros(1, config)
     slope = 0.0
     if tensors.dout_dscore is not None:
-        slope = config.score.derivative(zeros(1, config) + 1, key, query, call[ATT], call[CONSTANT], config.score.ops)[
-            1
-        ]
+        ones = zeros(1, config) + 1
+        slope = config.score.derivative(ones, key, query, call[ATT], call[CONSTANT], config.score.ops)[1]
     factor = kept
     if not config.softmax:
         factor = kept * logit
