@@ -10,7 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import psutil
 
@@ -33,7 +33,7 @@ class Worker:
         self.command = [sys.executable, "-u", "-c", f"from {__name__} import serve; serve()", str(package or "")]
         self.child: Any = None
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Worker":
         return self
 
     def __exit__(self, *_: object) -> None:

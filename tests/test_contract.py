@@ -19,7 +19,19 @@ import gat_sparse
 from gat_sparse import GATConv, Graph, attention_per_edge
 from gat_sparse.backends.numba import memory
 from tests.conftest import Target
-from tests.support import FEATURES, NODES, assert_close, assert_matches, leaves, make_pair, outcome, place, small_graph
+from tests.support import (
+    FEATURES,
+    NODES,
+    RESIDUAL,
+    assert_close,
+    assert_matches,
+    leaves,
+    make_pair,
+    needs_pyg_2_6,
+    outcome,
+    place,
+    small_graph,
+)
 
 AUTO = Target("auto", "cpu")
 
@@ -40,7 +52,7 @@ def test_signatures(layer):
 @pytest.mark.parametrize("in_channels", [5, (5, 6)])
 @pytest.mark.parametrize("rich", [False, True])
 def test_a_seed_gives_pygs_parameters_in_pygs_order(layer, in_channels, rich):
-    extra = {"beta": True} if layer == "TransformerConv" else {"residual": True}
+    extra = {"beta": True} if layer == "TransformerConv" else RESIDUAL
     options = {"heads": 3, "edge_dim": 2, "concat": False, **extra} if rich else {"bias": False}
     made = []
     for package in (gat_sparse, pyg):
@@ -188,6 +200,7 @@ def test_hooks_run_and_take_effect(layer, hook):
     assert pair[0].choose_backend(arguments[0]).backend == "numba"
 
 
+@needs_pyg_2_6
 def test_overridden_steps_are_used():
     class Steps:
         def message(self, x_j, alpha):
@@ -301,7 +314,7 @@ def test_a_model_that_branches_on_the_class_keeps_its_edge_features(layer):
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 @pytest.mark.parametrize("in_channels", [-1, (-1, -1)])
 def test_a_seed_gives_pygs_weights_in_a_stack_of_lazy_layers(layer, in_channels, dropout, target):
-    options = {"beta": True} if layer == "TransformerConv" else {"residual": True}
+    options = {"beta": True} if layer == "TransformerConv" else RESIDUAL
     options |= {"heads": 2, "edge_dim": -1, "dropout": dropout}
     arguments, states = [part.to(target.device) for part in inputs(3)], []
     for package, backend in ((gat_sparse, {"backend": target.backend}), (pyg, {})):
@@ -326,7 +339,9 @@ def test_integer_edge_features_equal_their_floats(layer, target):
 def test_edge_attr_beside_a_sparse_adjacency_equals_the_call_with_edge_index(layer, attention, target):
     ours, theirs = make_pair(layer, target, edge_dim=3)
     x, edge_index, edge_attr = inputs(3)
-    data = ToSparseTensor(remove_edge_index=False)(Data(x, *coalesce(edge_index, edge_attr)))
+    data = Data(x, *coalesce(edge_index, edge_attr))
+    data = ToSparseTensor(remove_edge_index=False, layout=torch.sparse_csr)(data)
+    data.edge_index = data.edge_index.as_subclass(torch.Tensor)
     adjacency = data.adj_t.to(target.device)
     found = outcome(
         ours,

@@ -10,6 +10,7 @@ from tests.oracle import dense_layer
 from tests.support import (
     FEATURES,
     NODES,
+    RESIDUAL,
     assert_close,
     assert_matches,
     awkward_graph,
@@ -36,8 +37,8 @@ LOOP_OPTIONS = [
     {"add_self_loops": False, "edge_dim": 3, "flow": "target_to_source"},
     {"negative_slope": 0.0},
     {"negative_slope": -1.5},
-    {"residual": True},
-    {"residual": True, "concat": False},
+    RESIDUAL,
+    RESIDUAL | {"concat": False},
     *({"edge_dim": 3, "fill_value": fill} for fill in (0.5, "add", "max", "min", torch.tensor([1.0, 2.0, -1.0]))),
 ]
 OPTIONS = {
@@ -80,7 +81,7 @@ def test_any_shape(layer, heads, channels, fused):
 @pytest.mark.parametrize(("sources", "targets"), [(24, 10), (10, 24)])
 def test_bipartite(layer, sources, targets, edge_dim, target):
     # PyG cannot fill loops by reduction when there are more targets: test_contract.py covers that.
-    options = {"fill_value": 0.5, "residual": True} if layer != "TransformerConv" else {}
+    options = RESIDUAL | {"fill_value": 0.5} if layer != "TransformerConv" else {}
     pair = make_pair(layer, target, (FEATURES, FEATURES + 1), edge_dim=edge_dim, **options)
     assert_matches(*pair, *inputs(edge_dim, sources, targets), return_attention_weights=True)
 

@@ -13,7 +13,7 @@ from torch_geometric.explain import AttentionExplainer, Explainer
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
 from gat_sparse import GATConv, TransformerConv, private
-from tests.support import ROOT
+from tests.support import ROOT, needs_compiled_kernels
 
 X, EDGES = torch.ones(3, 2), torch.tensor([[0, 1], [1, 2]])
 
@@ -47,6 +47,7 @@ def test_modes():
     assert seen_inside(lambda f: torch.jit.trace(f, X), lambda _: private.is_recording())
 
 
+@needs_compiled_kernels
 def test_export_records_and_compile_does_not():
     class Marks(torch.nn.Module):
         def forward(self, x):

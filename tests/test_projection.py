@@ -8,7 +8,18 @@ import torch._dynamo.testing
 
 from gat_sparse.backends.numba import linear
 from tests.conftest import Target
-from tests.support import FEATURES, NODES, assert_close, assert_matches, make_pair, outcome, place, small_graph
+from tests.support import (
+    FEATURES,
+    NODES,
+    RESIDUAL,
+    assert_close,
+    assert_matches,
+    make_pair,
+    needs_compiled_kernels,
+    outcome,
+    place,
+    small_graph,
+)
 
 NUMBA = Target("numba", "cpu")
 
@@ -27,7 +38,7 @@ def graph(nodes):
     ],
 )
 def test_numba_products(name, nodes, features, heads, channels):
-    options = {} if name == "TransformerConv" else {"residual": True}
+    options = {} if name == "TransformerConv" else RESIDUAL
     dtype = torch.float64 if name == "GATv2Conv" else torch.float32  # fp32 would put some channels across the kink
     pair = make_pair(name, NUMBA, features, channels, dtype, heads=heads, **options)
     assert_matches(*pair, torch.randn(nodes, features), graph(nodes))
@@ -35,7 +46,7 @@ def test_numba_products(name, nodes, features, heads, channels):
 
 @pytest.mark.parametrize("frozen", ["x", "weights", "biases", "first", "all but x", "all but the last"])
 def test_any_subset_of_gradients(layer, frozen):
-    options = {} if layer == "TransformerConv" else {"residual": True}
+    options = {} if layer == "TransformerConv" else RESIDUAL
     pair, (x, edge_index) = make_pair(layer, NUMBA, **options), (torch.randn(NODES, FEATURES), small_graph())
     found = []
     for conv in pair:
@@ -103,6 +114,7 @@ def test_weights_may_change_in_place_where_pyg_allows_it():
 @pytest.mark.full
 @pytest.mark.parametrize("bias", [False, True])
 @torch._dynamo.config.patch(error_on_recompile=True)
+@needs_compiled_kernels
 def test_compiled_layers_keep_them(layer, bias):
     torch._dynamo.reset()
     ours, theirs = make_pair(layer, NUMBA, dtype=torch.float32, edge_dim=3, bias=bias)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support import FEATURES, assert_close, make_pair, outcome
+from tests.support import FEATURES, RESIDUAL, assert_close, make_pair, outcome
 
 FAULTS = [None] * 6 + ["negative", "too large", "attr rows", "float index", "transposed"]
 
@@ -32,7 +32,7 @@ def problems(draw):
             st.fixed_dictionaries(
                 {
                     "add_self_loops": st.booleans(),
-                    "residual": st.booleans(),
+                    **{name: st.booleans() for name in RESIDUAL},
                     "negative_slope": st.floats(-1, 2, width=16),
                 }
             )

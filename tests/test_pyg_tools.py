@@ -15,7 +15,17 @@ import gat_sparse
 from gat_sparse import attention_per_edge, convert, record_attention
 from gat_sparse.nn.base import AttentionConv
 from tests.conftest import Target
-from tests.support import FEATURES, NODES, assert_close, assert_matches, make_pair, outcome, place, small_graph
+from tests.support import (
+    FEATURES,
+    NODES,
+    assert_close,
+    assert_matches,
+    make_pair,
+    needs_pyg_2_6,
+    outcome,
+    place,
+    small_graph,
+)
 
 AUTO = Target("auto", "cpu")
 RELATIONS = [("a", "to", "a"), ("a", "to", "b"), ("b", "to", "a")]
@@ -90,6 +100,7 @@ def test_convert_after_an_explainer_has_run(layer):
     assert convert(model).choose_backend(x).backend == "numba"
 
 
+@needs_pyg_2_6
 def test_convert_leaves_subclasses_alone_and_says_so():
     class Mine(pyg.GATConv):
         pass

@@ -11,6 +11,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
 import gat_sparse
+from gat_sparse.private import HAS_RESIDUAL
 from tests.support import ROOT, assert_close, probe, run_python
 
 STORED = ROOT / "tests/stored"
@@ -48,6 +49,8 @@ def record(kind, layer):
 
 
 def rebuilt(package, layer, record):
+    if not HAS_RESIDUAL and {"residual", "bias"}.intersection(record["options"]):
+        pytest.skip("PyG 2.5 has no residual, and its TransformerConv ignores bias=False")
     conv = getattr(package, layer)(**record["options"]).eval()
     conv.load_state_dict(record["state_dict"], strict=True)
     return conv

@@ -21,6 +21,7 @@ from tests.support import (
     assert_matches,
     leaves,
     make_pair,
+    needs_compiled_kernels,
     outcome,
     place,
     probe,
@@ -45,6 +46,7 @@ def auto_pair(layer, device, **options):
 @pytest.mark.full
 @pytest.mark.parametrize("form", ["edge_index", "edge features", "Graph"])
 @torch._dynamo.config.patch(error_on_recompile=True)
+@needs_compiled_kernels
 def test_compiles_whole_on_the_fused_kernels_and_only_once(layer, form, fused):
     edge_dim = 3 if form == "edge features" else None
     ours, theirs = make_pair(layer, fused, edge_dim=edge_dim)
@@ -57,6 +59,7 @@ def test_compiles_whole_on_the_fused_kernels_and_only_once(layer, form, fused):
     assert "gat_sparse.attend" in counter.graphs[-1].code
 
 
+@needs_compiled_kernels
 def test_compiles_with_returned_attention(layer, target):
     ours, theirs = make_pair(layer, target, edge_dim=3)
     compiled, arguments = torch.compile(ours, fullgraph=True, backend="aot_eager"), inputs(3)
@@ -64,6 +67,7 @@ def test_compiles_with_returned_attention(layer, target):
     assert_close(found, outcome(theirs, *arguments, return_attention_weights=True))
 
 
+@needs_compiled_kernels
 def test_compiled_code_checks_edges_and_drops_afresh(fused):
     ours, _ = make_pair("GATConv", fused, dropout=0.5, edge_dim=3)
     compiled, arguments = torch.compile(ours, fullgraph=True, backend="aot_eager"), place(inputs(3), ours)
@@ -73,6 +77,7 @@ def test_compiled_code_checks_edges_and_drops_afresh(fused):
         compiled(*arguments)
 
 
+@needs_compiled_kernels
 def test_compiled_backward_outlives_edges_made_inside(fused):
     ours, theirs = make_pair("GATConv", fused)
     compiled = torch.compile(lambda x, edges: ours(x, edges.flip(0)), fullgraph=True, backend="aot_eager")
@@ -80,11 +85,18 @@ def test_compiled_backward_outlives_edges_made_inside(fused):
     assert_close(outcome(ours, x, edge_index, call=compiled), outcome(theirs, x, edge_index.flip(0)))
 
 
+@needs_compiled_kernels
 def test_compiled_backward_with_saved_tensors_copied(fused):
     ours, theirs = make_pair("GATConv", fused)
     compiled, arguments = torch.compile(ours, fullgraph=True, backend="aot_eager"), inputs()
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
         assert_close(outcome(ours, *arguments, call=compiled), outcome(theirs, *arguments))
+
+
+def test_compiles_on_every_supported_torch(layer):
+    ours, theirs = auto_pair(layer, "cpu", edge_dim=3)
+    arguments = inputs(3)
+    assert_close(outcome(ours, *arguments, call=torch.compile(ours, backend="aot_eager")), outcome(theirs, *arguments))
 
 
 def operator_calls(conv, *arguments, **options):

@@ -3,10 +3,10 @@
 Kernels do that as they walk. This module does it for the paths that need every edge listed, as PyG lists them.
 """
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.utils import scatter
@@ -22,7 +22,7 @@ REDUCTIONS = (*SUMS, "min", "amin", "max", "amax", "mul", "any")
 
 
 def check_fill_value(fill_value: FillValue) -> None:
-    if not (fill_value is None or isinstance(fill_value, numbers.Real | Tensor) or fill_value in REDUCTIONS):
+    if not (fill_value is None or isinstance(fill_value, (float, int, np.number, Tensor)) or fill_value in REDUCTIONS):
         raise ValueError(f"fill_value must be a number, a tensor or one of {REDUCTIONS}, not {fill_value!r}")
 
 

@@ -15,7 +15,7 @@ Size = tuple[int | None, int | None] | None
 def split_features(x: Features) -> tuple[Tensor, Tensor | None]:
     """The features of the sources and of the targets."""
     pair = (x, x) if isinstance(x, Tensor) else x
-    if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Tensor)):
+    if not (isinstance(pair, (tuple, list)) and len(pair) == 2 and isinstance(pair[0], Tensor)):
         raise TypeError(f"x must be a tensor or a pair of tensors, not {type(x).__name__}")
     x_src, x_dst = pair
     if x_src.dim() != 2 and (x_src.dim() != 3 or x_src.size(0) == 0):

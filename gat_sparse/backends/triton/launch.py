@@ -54,7 +54,7 @@ def launch(
         compiled = _built[variant] = build(kernel, arguments, warps, registers)
     addresses = tuple([None if tensor is None else tensor.data_ptr() for tensor in tensors])
     stream = private.current_stream_handle(device)
-    compiled[*grid, 1](*((addresses,) if is_named else addresses), *numbers, *constants, stream=stream)
+    compiled[(*grid, 1)](*((addresses,) if is_named else addresses), *numbers, *constants, stream=stream)
 
 
 def build(kernel: Any, arguments: tuple[Any, ...], warps: int, registers: int | None) -> Any:
