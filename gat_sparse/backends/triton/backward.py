@@ -18,7 +18,15 @@ from gat_sparse.backends.triton.edge import (
     recompute_weight,
     score_edge,
 )
-from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, longest, store_partial, take_step
+from gat_sparse.backends.triton.splits import (
+    find_splits,
+    load_entries,
+    load_partial,
+    longest,
+    store_partial,
+    tail_splits,
+    take_step,
+)
 from gat_sparse.backends.triton.tiles import (
     Tile,
     load,
@@ -206,7 +214,7 @@ def backpropagate(
             for k in tl.static_range(len(taken)):
                 edge = taken[k]
                 if by_source:
-                    source, target = own, others[k]
+                    source, target = own, others[k]  # type: ignore[var-annotated]
                 else:
                     source, target = others[k], own
                 weight, d_key, d_query, d_att_term = _differentiate(
@@ -231,12 +239,14 @@ def backpropagate(
             if sums_att:
                 store_partial(tensors, start, exists, d_att, D_ATT, config.channels, config)
         else:
-            for done in range(0, longest(tail), config.chunk):
-                slot, live = start + length + done, tail > done
-                d_value += load_partial(tensors, slot, live, D_VALUE, config.channels, config)
-                d_own += load_partial(tensors, slot, live, D_OWN, config.score_channels, config)
-                if sums_att:
-                    d_att += load_partial(tensors, slot, live, D_ATT, config.channels, config)
+            for done in range(0, longest(tail), config.chunk * config.unroll):
+                splits = tail_splits(start + length, tail, done, config)
+                for k in tl.static_range(len(splits)):
+                    slot, live = splits[k]
+                    d_value += load_partial(tensors, slot, live, D_VALUE, config.channels, config)
+                    d_own += load_partial(tensors, slot, live, D_OWN, config.score_channels, config)
+                    if sums_att:
+                        d_att += load_partial(tensors, slot, live, D_ATT, config.channels, config)
             if by_source:
                 sums = d_value, d_own, d_att, d_att_target
                 d_att, d_att_target = _finish_source(tensors, row, exists, own[1], sums, config)

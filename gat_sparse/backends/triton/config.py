@@ -69,14 +69,16 @@ def configure(tuning: Tuning, heads: int, channels: int, score: JitScore | None,
     lanes = warps * WARP * lane_channels
     tile_heads = min(triton.next_power_of_2(heads), max(1, lanes // tile_channels))
     head_groups = triton.cdiv(heads, tile_heads)
-    # The limits are for a thread with four channels and no term by edge. Anything more needs more registers.
-    load = max(1, tile_channels // lanes) * max(1, lane_channels // 4) * (1.75 if rest.get("has_edge") else 1)
+    score_channels = 1 if score is not None and score.per_head else channels
+    # The limits are for a thread with four channels and no row by edge. Anything more needs more registers.
+    edge_rows = rest.get("has_edge") and score_channels > 1
+    load = max(1, tile_channels // lanes) * max(1, lane_channels // 4) * (1.75 if edge_rows else 1)
     limits = tuning.forward_registers, tuning.backward_registers
     forward, backward = (min(int(limit * load) // 8 * 8, 255, 2048 // warps) for limit in limits)
     return Config(
         heads=heads,
         channels=channels,
-        score_channels=1 if score is not None and score.per_head else channels,
+        score_channels=score_channels,
         message_channels=1 if output == "edges" else channels,
         tile_heads=tile_heads,
         tile_rows=min(warps * WARP // 2, max(1, lanes // (tile_heads * tile_channels))),

@@ -44,13 +44,16 @@ def drop(
     out: Tile,
     seed: Tile,
     count: tl.int64,
-    columns: tl.int64,
+    columns: Tile,
     threshold: Tile,
     kept_scale: Tile,
     block: tl.constexpr,
 ) -> None:
-    cell = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
-    factor = dropout_factor(start_dropout(seed, cell % columns, threshold, kept_scale), cell // columns)
+    first, lane = tl.program_id(0).to(tl.int64) * block, tl.arange(0, block)
+    # Only a program's first cell takes a 64-bit division, which costs more than the hash.
+    cell, column, width = first + lane, (first % columns + lane).to(tl.uint32), columns.to(tl.uint32)
+    state = start_dropout(seed, column % width, threshold, kept_scale)
+    factor = dropout_factor(state, first // columns + column // width)
     tl.store(out + cell, tl.load(values + cell, cell < count) * factor, cell < count)
 
 

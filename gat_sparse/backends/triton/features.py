@@ -135,7 +135,7 @@ def linear_backward(
     if d_loops is not None and fill is None:
         take("loop_features", 0, tensors["loop_features"], d_loops)
     copies = loops or features.dtype != torch.float32
-    for first, stop in _blocks(edges, (count if copies else 0) + (0 if "edge" in tensors else width)):
+    for first, stop in _blocks(edges, width + (count if copies else 0)):
         d_edge, rows = d_edge_of(first, stop), features[first:stop]
         if d_loops is not None:  # a gradient of zero is not enough for a given loop, whose features may be NaN
             rows = weight.new_empty(rows.shape)

@@ -16,7 +16,15 @@ from gat_sparse.backends.triton.edge import (
     recompute_weight,
     score_edge,
 )
-from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, longest, store_partial, take_step
+from gat_sparse.backends.triton.splits import (
+    find_splits,
+    load_entries,
+    load_partial,
+    longest,
+    store_partial,
+    tail_splits,
+    take_step,
+)
 from gat_sparse.backends.triton.tiles import Tile, load, load_pair, load_parameter, store, store_pair, zeros
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # finite, so a row of -inf logits gets weights of zero
@@ -147,8 +155,11 @@ def aggregate(
     if tails:
         _store_split(tensors, start, exists, state, config)
     else:
-        for done in range(0, longest(tail), config.chunk):
-            state = _absorb(state, (_term_of_split(tensors, start + length + done, tail > done, config),), config)
+        for done in range(0, longest(tail), config.chunk * config.unroll):
+            splits, merged = tail_splits(start + length, tail, done, config), ()
+            for k in tl.static_range(len(splits)):
+                merged += (_term_of_split(tensors, splits[k][0], splits[k][1], config),)
+            state = _absorb(state, merged, config)
         _finish(tensors, row, exists, length == 0, state, config)
 
 

@@ -34,7 +34,7 @@ class Passes:
             config.TUNING,
             spec.heads,
             spec.channels if has_rows else 1,
-            None if score is None else jit_score(score),
+            None if score is None else jit_score(score),  # type: ignore[arg-type]
             spec.output,
             softmax=bool(spec.softmax),
             loops=bool(spec.loops),
@@ -43,7 +43,7 @@ class Passes:
             has_features=has_features,
         )
         self.score_width = spec.heads * self.config.score_channels
-        self.stores_edge = has_features and per_head
+        self.stores_edge = has_features and per_head  # or else the kernels project the features
 
         from_value = "query" not in operands and ("value" in wanted or "att_target" in wanted)
         self.needs_d_query = score is not None and ("query" in wanted or from_value)
@@ -103,7 +103,7 @@ class Passes:
         if spec.output == "concat":
             walks.along_rows(forward.aggregate, read, False)
         else:
-            finishing = {name: read.pop(name) for name in ("result", "bias") if name in read}
+            finishing: dict[str, Tensor] = {name: read.pop(name) for name in ("result", "bias") if name in read}
             if spec.output == "mean" or spec.softmax:
                 walks.along_rows(forward.aggregate, read, False)
             if spec.output == "edges":
@@ -119,41 +119,24 @@ class Passes:
     ) -> dict[str, Tensor]:
         spec, wanted, shares, walks = self.spec, self.wanted, self.shares, Walks(self.config, topology, self.numbers)
         names, held = (*tensors, *self.saved, "grad"), (*tensors.values(), *saved, grad)
-        given = dict(zip(names, map(aligned, held), strict=True))
-        read = self._for_kernels(given)
+        read = self._for_kernels(dict(zip(names, map(aligned, held), strict=True)))
         read.pop("bias", None)
-        found = {name: torch.empty_like(given[name]) for name in ("value", "key", "query") if name in wanted}
 
         # Kernels that sum a parameter's gradient all have this many programs, so that one reduction serves them.
-        programs, of_rows = max(1, min(self.config.programs, walks.blocks(max(topology.size)))), {}
-        if shares:
-            shape = len(shares), programs, 1, spec.heads, spec.channels
-            of_rows["shares"] = grad.new_empty(shape, dtype=torch.float32)
-        if "query" in found:
-            of_rows["d_query"] = found["query"]
-        elif self.needs_d_query:
-            of_rows["d_query"] = grad.new_empty((topology.size[1], self.score_width), dtype=torch.float32)
+        programs = max(1, min(self.config.programs, walks.blocks(max(topology.size))))
+        slots = topology.edges + (min(topology.size) if spec.loops else 0)
+        of_rows, of_edges = self._gradients_of_rows(read, topology, programs), self._gradients_of_edges(grad, slots)
         self._preprocess(walks, read, of_rows, programs)
         if self.walks_by_target:
             walks.along_rows(backward.backpropagate, {**read, "d_query": of_rows["d_query"]}, False, False, None, None)
-
-        slots = topology.edges + (min(topology.size) if spec.loops else 0)
-        empty = grad.new_zeros if spec.loops else grad.new_empty  # no walk comes to a given loop
-        by_edge = {
-            name: empty(given[name].shape, dtype=wanted[name]) for name in ("edge", "edge_logits") if name in wanted
-        }
-        found |= by_edge
-        if self.stores_edge and self.needs_d_features:
-            by_edge["edge"] = empty((slots, spec.heads), dtype=torch.float32)
-        of_edges = {f"d_{name}": gradient for name, gradient in by_edge.items()}
         if self.walks_by_source:
-            of_rows |= {f"d_{name}": found[name] for name in ("value", "key") if name in found}
             places = shares.get("att", shares.get("att_source")), shares.get("att_target")
             fixed = 0 if places == (None, None) else programs
             walks.along_rows(backward.backpropagate, read | of_rows | of_edges, True, True, *places, programs=fixed)
         elif of_edges:
             walks.over_edges(backward.edge_gradients, read | of_edges, 0, slots)
 
+        found = {name[2:]: gradient for name, gradient in (of_rows | of_edges).items() if name[2:] in wanted}
         if shares:
             for name, total in zip(shares, of_rows["shares"].sum(1).unbind(), strict=True):
                 found[name] = (total.view(-1) if name == "bias" else total).to(wanted[name])
@@ -161,9 +144,27 @@ class Passes:
             found["bias"] = grad.sum(0, dtype=torch.float32).to(wanted["bias"])
         del of_rows
         if self.needs_d_features:
-            d_edge_of = functools.partial(self._d_edge, walks, read, by_edge.get("edge"))
-            found |= features.linear_backward(given, wanted, spec.fill, walks, d_edge_of)
+            d_edge_of = functools.partial(self._d_edge, walks, read, of_edges.get("d_edge"))
+            found |= features.linear_backward(tensors, wanted, spec.fill, walks, d_edge_of)
         return found
+
+    def _gradients_of_rows(self, read: Mapping[str, Tensor], topology: "Topology", programs: int) -> dict[str, Tensor]:
+        made = {f"d_{name}": torch.empty_like(read[name]) for name in ("value", "key", "query") if name in self.wanted}
+        empty = functools.partial(topology.index.new_empty, dtype=torch.float32)
+        if self.needs_d_query and "d_query" not in made:
+            made["d_query"] = empty((topology.size[1], self.score_width))
+        if self.shares:
+            made["shares"] = empty((len(self.shares), programs, 1, self.spec.heads, self.spec.channels))
+        return made
+
+    def _gradients_of_edges(self, like: Tensor, slots: int) -> dict[str, Tensor]:
+        empty = like.new_zeros if self.spec.loops else like.new_empty  # no walk comes to a given loop
+        made = {}
+        if "edge" in self.wanted or (self.stores_edge and self.needs_d_features):
+            made["d_edge"] = empty((slots, self.score_width), dtype=self.wanted.get("edge", torch.float32))
+        if "edge_logits" in self.wanted:
+            made["d_edge_logits"] = empty((slots, self.spec.heads), dtype=self.wanted["edge_logits"])
+        return made
 
     def _preprocess(self, walks: Walks, read: dict[str, Tensor], of_rows: Mapping[str, Tensor], programs: int) -> None:
         """Adds `summary` to `read`, in place of the sums that it is made from."""
@@ -174,7 +175,7 @@ class Passes:
         if spec.softmax:
             read["summary"] = topology.index.new_empty((topology.size[1], 2, spec.heads), dtype=torch.int64)
         if self.sums or "bias" in self.shares:
-            arguments = walks.arguments({**read, **of_rows}, walks.csr(False)[0])
+            arguments = walks.arguments({**read, **of_rows}, (*walks.csr(False), None))
             grid, constants = (programs, config.head_groups), (config, self.shares.get("bias"))
             launch(backward.backward_preprocess, grid, arguments, (topology.size[1],), constants, config.warps)
         for name in self.sums:

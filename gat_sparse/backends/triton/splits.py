@@ -62,6 +62,15 @@ def take_step(tensors: Tile, ahead: Tile, start: Tile, length: Tile, step: Tile,
 
 
 @triton.jit
+def tail_splits(start: Tile, tail: Tile, done: Tile, config: tl.constexpr) -> Tile:
+    """For each of the next few splits of the tails that begin at `start`: its first slot and its mask."""
+    splits = ()
+    for k in tl.static_range(tl.constexpr(config.unroll)):
+        splits += ((start + done + k * config.chunk, tail - done > k * config.chunk),)
+    return splits
+
+
+@triton.jit
 def _locate_partial(
     tensors: Tile, slot: Tile, live: Tile, field: tl.constexpr, channels: tl.constexpr, config: tl.constexpr
 ) -> Tile:

@@ -32,15 +32,19 @@ class Walks:
 
     def __init__(self, config: Config, topology: "Topology", numbers: tuple[float, ...] = (0, 0.0, 0, 0.0)):
         self.config, self.topology, self.numbers = config, topology, (topology.edges, *numbers)
+        self._csr: dict[bool, Any] = {}  # inside a CUDA graph's capture, a topology would sort again each time
 
     def csr(self, by_source: bool) -> Any:
-        return self.topology.csr("triton", by_source, self.config.loops)
+        if by_source not in self._csr:
+            self._csr[by_source] = self.topology.csr("triton", by_source, self.config.loops)
+        return self._csr[by_source]
 
     def blocks(self, rows: int) -> int:
         return ceil_div(rows, self.config.tile_rows)
 
-    def arguments(self, tensors: Mapping[str, Tensor], ptr: Tensor | None = None, *rest: Tensor) -> Any:
-        return Tensors(self.topology.index, ptr, *(rest or (None, None, None)), *map(tensors.get, _NAMES))
+    def arguments(self, tensors: Mapping[str, Tensor], csr: tuple[Tensor | None, ...] = (None,) * 4) -> Any:
+        """`csr` is followed by the memory for its splits' partial results."""
+        return Tensors._make((self.topology.index, *csr, *map(tensors.get, _NAMES)))
 
     def along_rows(
         self, kernel: Any, tensors: Mapping[str, Tensor], by_source: bool, *constants: Any, programs: int = 0
@@ -49,7 +53,7 @@ class Walks:
         config, csr = self.config, self.csr(by_source)
         rows, constants = self.topology.size[not by_source], (config, *constants)
         chunks = ceil_div(csr[1].size(0), config.chunk) if csr.bound_on_rows() > config.chunk else 0
-        arguments = self.arguments(tensors, *csr, csr[0].new_empty(chunks * config.split_size, dtype=torch.float32))
+        arguments = self.arguments(tensors, (*csr, csr[0].new_empty(chunks * config.split_size, dtype=torch.float32)))
         registers = config.registers[kernel is not aggregate]
         for tails, blocks in ((1, self.blocks(chunks)), (0, programs or self.blocks(rows))):
             numbers = rows, tails, *self.numbers
