@@ -9,6 +9,7 @@ from torch import Tensor
 from gat_sparse import backends
 from gat_sparse.ops import reference, routing
 from gat_sparse.ops.attend import check_dropout, draw_seed
+from gat_sparse.ops.device_check import attempt
 from gat_sparse.private import ORDINARY, is_observed, outside_transforms, readable
 
 COLUMNS = 256  # the hash takes a row and a column, so the elements are numbered as in a matrix this wide
@@ -23,9 +24,11 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         return _drop_entries(input, p, inplace)
     is_plain = type(input) in ORDINARY and input.is_floating_point() and input.element_size() > 1 and not is_observed()
     backend = routing.choose("auto", input).backend if is_plain and not input.is_nested else "scatter"
-    if backend == "scatter":
+    out = None
+    if backend != "scatter":
+        out = attempt(backend, True, input.device, _Drop.apply, input, draw_seed(input.device), backend, float(p))
+    if out is None:
         return F.dropout(input, p, True, inplace)
-    out = _Drop.apply(input, draw_seed(input.device), backend, float(p))
     return input.copy_(out) if inplace else out
 
 

@@ -42,7 +42,8 @@ def attend(spec: Spec, edges: Edges, tensors: dict[str, Tensor]) -> Tensor:
     plan = find_plan(spec, tensors, needs, topology.size, topology.index)
     if plan.misfit is not None:
         return reference.attend(spec, edges, tensors)
-    out = attempt(spec, topology.index.device, _apply if plan.wanted else _infer, (plan, topology), values)
+    run = _apply if plan.wanted else _infer
+    out = attempt(spec.backend, spec.falls_back, topology.index.device, run, (plan, topology), values)
     return reference.attend(spec, edges, tensors) if out is None else out
 
 
@@ -73,7 +74,7 @@ class Attend(torch.autograd.Function):
         if not reference.is_needed(grad) and ORDINARY.issuperset(map(type, held)):
             *held, grad = readable([*held, grad])
             arguments = dict(zip(names, held, strict=False)), held[len(names) :], grad, topology
-            found = attempt(plan.spec, grad.device, plan.kernels.backward, *arguments)
+            found = attempt(plan.spec.backend, plan.spec.falls_back, grad.device, plan.kernels.backward, *arguments)
         if found is None:
             if list(map(version_of, unread)) != versions:
                 raise RuntimeError("a parameter was modified in place since the forward pass")

@@ -45,14 +45,14 @@ def obstacle(device: torch.device, is_auto: bool) -> str | None:
     return _given_up.get(device) if is_auto else fault
 
 
-def attempt(spec: Spec, device: torch.device, run: Callable[..., Any], *arguments: Any) -> Any:
+def attempt(backend: str, falls_back: bool, device: torch.device, run: Callable[..., Any], *arguments: Any) -> Any:
     """`run(*arguments)`, or None if the reference must take its place."""
-    if spec.falls_back and spec.backend == "triton" and device in _given_up:
+    if falls_back and backend == "triton" and device in _given_up:
         return None
     try:
         return run(*arguments)
     except KernelError as error:
-        if not spec.falls_back:
+        if not falls_back:
             raise
         _give_up(device, str(error))
         return None
@@ -92,7 +92,8 @@ def _find_disagreement(device: torch.device) -> str | None:
     # card that LLVM does not know it fails in the assembler, where a kernel with shuffles would abort the process.
     backend.dropout(tensors["value"], ends.new_zeros(1, device=device), 0.5, HEADS)
     for dtype in (torch.int32, torch.int64):
-        index = backend.copy_edges(*ends.to(device, dtype).unbind(), size, None)
+        source, target = ends.to(device, dtype)
+        index = backend.copy_edges(source, target, size, None)
         if index is None or not torch.equal(index.cpu().long(), ends):
             return "the Triton kernels copy edges wrongly"
 

@@ -84,6 +84,9 @@ class _Problem(NamedTuple):
             return held
         return cache.find_registered(source, target, size) or cache.look_up(self.spec.backend, source, target, size)
 
+    def attempt(self, *call: Any) -> Any:
+        return attempt(self.spec.backend, self.spec.falls_back, self.source.device, *call)
+
     def readable(self) -> dict[str, Tensor]:
         return dict(zip(self.tensors, readable(list(self.tensors.values())), strict=True))
 
@@ -93,7 +96,7 @@ def _attend(*arguments: Any) -> list[Tensor]:
     problem, ticket = _Problem.read(arguments), torch.zeros((), device="cpu")
     plan = problem.checked_plan()
     topology = _tickets[ticket.untyped_storage()] = problem.topology()
-    outputs = attempt(plan.spec, problem.source.device, plan.kernels.forward, problem.readable(), topology)
+    outputs = problem.attempt(plan.kernels.forward, problem.readable(), topology)
     if outputs is None:  # then the backward pass falls back too, and reads nothing that is saved
         outputs = [tensor.zero_() for tensor in plan.kernels.allocate(topology.index, *problem.size, topology.edges)]
         kept = reference.dropout_factors(plan.spec, topology, problem.tensors)
@@ -119,7 +122,7 @@ def _attend_backward(grad: Tensor, saved: list[Tensor], ticket: Tensor, *argumen
     grad, *saved = readable([grad, *saved])
     if not problem.wanted:
         return []
-    found = attempt(plan.spec, grad.device, plan.kernels.backward, problem.readable(), saved, grad, topology)
+    found = problem.attempt(plan.kernels.backward, problem.readable(), saved, grad, topology)
     if found is None:
         found = reference.gradients(plan.spec, topology, problem.readable(), problem.wanted, grad)
     # The parameters' gradients may be views of one tensor, which an operator's outputs must not be.
