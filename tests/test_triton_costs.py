@@ -13,6 +13,7 @@ from tests.support import FEATURES, NODES, assert_matches, awkward_graph, make_p
 
 triton = pytest.importorskip("triton")
 
+from benchmarks import gpu_kernels  # noqa: E402
 from gat_sparse.backends.triton import grouping, launch  # noqa: E402
 from tests import triton_counts  # noqa: E402
 
@@ -28,7 +29,8 @@ COUNTS_EACH_LOAD_ONCE = tuple(map(int, triton.__version__.split(".")[:2])) >= (3
 )
 @pytest.mark.skipif(not COUNTS_EACH_LOAD_ONCE, reason="this Triton's PTX repeats loads that its assembler merges")
 def test_instructions_an_edge(name, dtype, most, simulator):
-    assert all(triton_counts.count_on(density, name, dtype)["instructions"] <= most for density in triton_counts.GRAPHS)
+    for density in triton_counts.GRAPHS:
+        assert triton_counts.count_step(name, *triton_counts.graph_of(density), dtype)["instructions"] <= most
 
 
 @pytest.mark.full
@@ -55,6 +57,21 @@ def test_a_sorted_graph_orders_its_rows_and_matches_pyg(layer, gpu, monkeypatch)
     assert order[:300].sort().values.tolist() == list(range(300))
     assert all((lengths.diff() <= 0).all() for lengths in ptr.diff()[order[:300]].split(grouping.WINDOW))
     assert_matches(*make_pair(layer, gpu), torch.randn(300, FEATURES), edge_index)
+
+
+@pytest.mark.parametrize(("knob", "value"), [(knob, values[-1]) for knob, values in gpu_kernels.SWEEP.items()])
+def test_the_sweep_changes_the_kernels_and_not_the_results(knob, value, gpu, monkeypatch):
+    pair = make_pair("GATConv", gpu, out_channels=8, heads=8)
+    arguments = torch.randn(NODES, FEATURES), awkward_graph(hub=700)
+
+    def kernels():
+        monkeypatch.setattr(launch, "_built", {})
+        assert_matches(*pair, *arguments)
+        return {compiled.hash for compiled in launch._built.values() if compiled.name == "aggregate"}
+
+    shipped = kernels()
+    with gpu_kernels._tuned({knob: value}):
+        assert kernels().isdisjoint(shipped)
 
 
 def test_graph_sizes_add_no_variants_after_the_second(layer, gpu, monkeypatch):
@@ -121,8 +138,7 @@ def peak_of(conv, nodes, edge_index, edge_dim):
 
 @pytest.mark.usefixtures("sizes_only")
 def test_64_edge_features_take_at_most_128_bytes_an_edge(layer, gpu):
-    options = {} if layer == "TransformerConv" else {"add_self_loops": False}
-    ours, _ = make_pair(layer, gpu, out_channels=32, heads=4, edge_dim=64, **options)
+    ours, _ = make_pair(layer, gpu, out_channels=32, heads=4, edge_dim=64)
     assert peak_of(ours, 2000, torch.randint(2000, (2, 300_000)), 64) <= 128 * 300_000
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gat_sparse import Graph, graph_attention
+from gat_sparse import Graph, dropout, graph_attention
 from gat_sparse.backends.interface import KernelError
 from gat_sparse.ops import device_check, routing
 from tests.conftest import HAS_GPU, Target
@@ -100,6 +100,13 @@ def test_handing_over_keeps_the_dropout_mask(kernel, compiled, auto, break_kerne
     break_kernel(kernel)
     with pytest.warns(RuntimeWarning, match="scatter path"):
         assert_close(step(), expected)
+
+
+def test_dropout_hands_over(auto, break_kernel):
+    break_kernel("drop")
+    with pytest.warns(RuntimeWarning, match="scatter path"):
+        out = dropout(torch.ones(100, dtype=torch.float16, device=auto.device))
+    assert out.unique().tolist() == [0, 2]
 
 
 def test_the_check_runs_once_and_leaves_no_trace(auto, monkeypatch):

@@ -49,7 +49,7 @@ def common_steps():
     for name in LAYERS:
         step(name, 8, 8, torch.float32)
         step(name, 4, 64, torch.bfloat16, dropout=0.5)
-    step("GATv2Conv", 4, 32, torch.float32, edge_dim=16)
+        step(name, 4, 32, torch.float32, edge_dim=16)
 
 
 def rare_steps():
@@ -59,7 +59,7 @@ def rare_steps():
     backend, index = backends.load("triton"), torch.zeros(2, grouping.MOST_RANKED + 1, dtype=torch.int32)
     backend.group(index, 1, 8, 8)
     backend.copy_edges(*index, (8, 8), None)
-    backend.dropout(torch.ones(4, 2), torch.zeros(1, dtype=torch.int64), 0.5)
+    backend.dropout(torch.ones(4, 2), torch.zeros(1, dtype=torch.int64), 0.5, 2)
 
 
 def main(architecture):

@@ -1,8 +1,10 @@
 """Simulated counts of a training step, and what each kernel takes of a GPU. No time is measured.
 
-`python -m tests.triton_counts [knob=value ...]` prints them, under any changes to the launch rule.
+`python -m tests.triton_counts [knob=value ...]` prints them, with instructions and bytes an edge,
+under any changes to the launch rule.
 """
 
+import itertools
 import re
 import subprocess
 import sys
@@ -14,12 +16,13 @@ import triton
 
 import gat_sparse
 from benchmarks.graphs import power_law
-from gat_sparse.backends.triton import config, launch
+from gat_sparse.backends.triton import config, grouping, launch
 from gat_sparse.ops import routing
 from tests import gpusim
 
 LAYERS = ("GATConv", "GATv2Conv", "TransformerConv")
 GRAPHS = {15: (2000, 30_000, 0.6), 42: (800, 39_000, 0.6)}  # by edges a node, loops included; both have hubs
+CASES = [(torch.float32, 8, 8), (torch.bfloat16, 8, 8), (torch.float32, 4, 32, 16)]  # the last has edge features
 REGISTERS_AN_SM, MOST_PROGRAMS_AN_SM, MOST_WARPS_AN_SM = 65_536, 32, 64  # of sm_80 and sm_90
 
 
@@ -71,21 +74,30 @@ def count_step(layer, edge_index, nodes, dtype=torch.float32, heads=8, channels=
     }
 
 
-def count_on(density, layer, dtype):
+def graph_of(density):
     torch.manual_seed(0)
-    return count_step(layer, power_law(*GRAPHS[density], torch.device("cpu")), GRAPHS[density][0], dtype)
+    return power_law(*GRAPHS[density], torch.device("cpu")), GRAPHS[density][0]
+
+
+def live_lanes(edge_index, nodes):
+    """The share of the slots in the steps at 8x8 that hold an edge, leaving out the tails of long rows."""
+    tiles = config.configure(config.TUNING, 8, 8, None, "concat", softmax=True)
+    ptr, _, order = grouping.group(edge_index.int(), 1, nodes, nodes)
+    lengths = ptr.diff().minimum(tiles.chunk + -ptr[:-1] % tiles.chunk)[order[:nodes]]
+    steps = (lengths.view(-1, tiles.tile_rows).amax(1) / tiles.unroll).ceil()
+    return float(lengths.sum() / (steps.sum() * tiles.unroll * tiles.tile_rows))
 
 
 def main(changes):
     config.TUNING = config.TUNING._replace(**{name: int(value) for name, value in (c.split("=") for c in changes)})
     routing._TRITON_TAKES_CPU = True
-    print(f"Simulated, Triton {triton.__version__}, sm_90, 8x8; an edge, at {' and '.join(map(str, GRAPHS))} a node")
-    for layer in LAYERS:
-        for dtype in (torch.float32, torch.bfloat16):
-            with gpusim.simulating():
-                steps = [count_on(density, layer, dtype) for density in GRAPHS]
+    print(f"Simulated with Triton {triton.__version__} for sm_90, at {' and '.join(map(str, GRAPHS))} edges a node")
+    with gpusim.simulating():
+        print("live lanes at 8x8:", *(f"{live_lanes(*graph_of(density)):.0%}" for density in GRAPHS))
+        for layer, case in itertools.product(LAYERS, CASES):
+            steps = [count_step(layer, *graph_of(density), *case) for density in GRAPHS]
             names = ("launches", "instructions", "bytes")
-            print(layer, dtype, *(f"{name} {steps[0][name]:.0f}, {steps[1][name]:.0f};" for name in names))
+            print(layer, *case, *(f"{name} {steps[0][name]:.0f}, {steps[1][name]:.0f};" for name in names))
             for kernel in steps[0]["kernels"]:
                 if kernel["kernel"] in ("aggregate", "backpropagate"):
                     print("   ", kernel)
