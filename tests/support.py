@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from gat_sparse.private import COMPILES_KERNELS, HAS_RESIDUAL
 
 ROOT = Path(__file__).parent.parent
 NODES, FEATURES = 24, 5
-RESIDUAL = {"residual": True} if HAS_RESIDUAL else {}
+RESIDUAL = MappingProxyType({"residual": True} if HAS_RESIDUAL else {})
 needs_pyg_2_6 = pytest.mark.skipif(not HAS_RESIDUAL, reason="PyG 2.5 fails on its own side of this test")
 needs_compiled_kernels = pytest.mark.skipif(not COMPILES_KERNELS, reason="needs torch 2.10")
 

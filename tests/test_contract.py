@@ -52,7 +52,7 @@ def test_signatures(layer):
 @pytest.mark.parametrize("in_channels", [5, (5, 6)])
 @pytest.mark.parametrize("rich", [False, True])
 def test_a_seed_gives_pygs_parameters_in_pygs_order(layer, in_channels, rich):
-    extra = {"beta": True} if layer == "TransformerConv" else RESIDUAL
+    extra = {"beta": True} if layer == "TransformerConv" else {**RESIDUAL}
     options = {"heads": 3, "edge_dim": 2, "concat": False, **extra} if rich else {"bias": False}
     made = []
     for package in (gat_sparse, pyg):
@@ -314,7 +314,7 @@ def test_a_model_that_branches_on_the_class_keeps_its_edge_features(layer):
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 @pytest.mark.parametrize("in_channels", [-1, (-1, -1)])
 def test_a_seed_gives_pygs_weights_in_a_stack_of_lazy_layers(layer, in_channels, dropout, target):
-    options = {"beta": True} if layer == "TransformerConv" else RESIDUAL
+    options = {"beta": True} if layer == "TransformerConv" else {**RESIDUAL}
     options |= {"heads": 2, "edge_dim": -1, "dropout": dropout}
     arguments, states = [part.to(target.device) for part in inputs(3)], []
     for package, backend in ((gat_sparse, {"backend": target.backend}), (pyg, {})):

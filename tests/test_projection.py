@@ -38,7 +38,7 @@ def graph(nodes):
     ],
 )
 def test_numba_products(name, nodes, features, heads, channels):
-    options = {} if name == "TransformerConv" else RESIDUAL
+    options = {} if name == "TransformerConv" else {**RESIDUAL}
     dtype = torch.float64 if name == "GATv2Conv" else torch.float32  # fp32 would put some channels across the kink
     pair = make_pair(name, NUMBA, features, channels, dtype, heads=heads, **options)
     assert_matches(*pair, torch.randn(nodes, features), graph(nodes))
@@ -46,7 +46,7 @@ def test_numba_products(name, nodes, features, heads, channels):
 
 @pytest.mark.parametrize("frozen", ["x", "weights", "biases", "first", "all but x", "all but the last"])
 def test_any_subset_of_gradients(layer, frozen):
-    options = {} if layer == "TransformerConv" else RESIDUAL
+    options = {} if layer == "TransformerConv" else {**RESIDUAL}
     pair, (x, edge_index) = make_pair(layer, NUMBA, **options), (torch.randn(NODES, FEATURES), small_graph())
     found = []
     for conv in pair:
