@@ -9,6 +9,8 @@ import torch
 from benchmarks import cases, contenders, graphs, harness
 from tests.support import run_python
 
+pytestmark = pytest.mark.full
+
 
 def run_module(module, *arguments):
     return run_python(f"from {module} import main; main()", *arguments)
@@ -24,7 +26,6 @@ def test_cpu_benchmark(tmp_path):
         assert row["results"]["gat_sparse"]["peak_mb"] > 0
 
 
-@pytest.mark.full
 def test_cold_benchmark(tmp_path):
     run_module("benchmarks.cold", "--toy", f"--out={tmp_path / 'cold.json'}")
     layer, training = json.loads((tmp_path / "cold.json").read_text())["rows"]

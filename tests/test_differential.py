@@ -23,7 +23,7 @@ from torch_geometric.explain.algorithm.utils import set_masks
 from torch_geometric.typing import OptTensor
 
 import gat_sparse
-from gat_sparse.private import has_step_hooks
+from gat_sparse.private import HAS_RESIDUAL, has_step_hooks
 from tests.support import assert_close, probe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -1038,6 +1038,12 @@ def differences(program, case, expected, way, backend):
 
 
 WAYS = [("built", "auto"), ("edited, then converted", "auto"), ("converted", "scatter"), ("converted", "auto")]
+
+
+if not HAS_RESIDUAL:
+    # PyG 2.5 has no residual, and copies lazy layers into fp32. Its generated code breaks on some subclasses.
+    absent = ("residual", "_res", "lazy", "edge_index_is_subclass", "with_targets", "for_an_override")
+    ODDITIES = {name: steps for name, steps in ODDITIES.items() if not any(part in name for part in absent)}
 
 
 @pytest.mark.parametrize("name", ODDITIES)

@@ -21,6 +21,8 @@ OURS = "triton" if torch.cuda.is_available() else "gat_sparse"
 # Compiled PyG is traced, but gets no generated code: that would take minutes.
 STARTUP = """
 import sys
+
+pytestmark = pytest.mark.full
 if "benchmarks.worker" in " ".join(sys.orig_argv):
     import functools, torch, tests.planted_faults
     torch.compile = functools.partial(torch.compile, backend="eager")
@@ -49,7 +51,6 @@ def timed(row):
     return [name for name, result in row["results"].items() if result.get("ms", 0) > 0]
 
 
-@pytest.mark.full
 def test_every_failure_is_recorded_and_the_run_goes_on(benchmark, tmp_path):
     (tmp_path / "test_cuda.py").write_text("def test_auto(): assert False\n")
     faults = {"scatter, GATv2Conv": "raise", "PyG compiled, GATv2Conv": "crash", "ours, TransformerConv": "crash"}
@@ -72,7 +73,6 @@ def test_every_failure_is_recorded_and_the_run_goes_on(benchmark, tmp_path):
     assert [s for s in dict.fromkeys(stages) if s != "sweep"] == ["check", "layers", "models", "compiled", "tests"]
 
 
-@pytest.mark.full
 def test_it_stops_on_time_and_resumes(benchmark):
     done, first = benchmark("--only=GATConv 4 -> 2x4 on toy", "--stages", "check", "layers")
     assert done.returncode == 0 and len(first["rows"]) == 1 and "1 passed" in first["tests"][0]

@@ -13,6 +13,8 @@ from benchmarks.models.floor import remove_edge_work
 from benchmarks.models.training import Task, Trainer
 from tests.test_benchmarks import run_module
 
+pytestmark = pytest.mark.full
+
 TOY, CPU = data.Source("", toy=True), torch.device("cpu")
 
 
@@ -29,7 +31,6 @@ def test_the_floor_keeps_all_but_the_edge_work(name):
     assert all(".att" in weight or ".lin_edge." in weight for weight in lost)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("name", MODELS)
 def test_each_model_agrees_with_pyg_and_trains(name, device):
     results = harness.measure(name, TOY, torch.device(device), 0, ["PyG", "floor"])["results"]
@@ -57,7 +58,6 @@ def test_geometric_means_leave_out_failures():
     assert mean == {"peer": "PyG", "over": "gat_sparse", "ratio": pytest.approx(4), "models": 2}
 
 
-@pytest.mark.full
 def test_the_command_times_a_baseline_from_its_own_folder(tmp_path):
     package = tmp_path / "other" / "gat_sparse"
     package.mkdir(parents=True)

@@ -37,7 +37,7 @@ LOOP_OPTIONS = [
     {"add_self_loops": False, "edge_dim": 3, "flow": "target_to_source"},
     {"negative_slope": 0.0},
     {"negative_slope": -1.5},
-    RESIDUAL,
+    {**RESIDUAL},
     RESIDUAL | {"concat": False},
     *({"edge_dim": 3, "fill_value": fill} for fill in (0.5, "add", "max", "min", torch.tensor([1.0, 2.0, -1.0]))),
 ]
@@ -134,6 +134,12 @@ def test_inference_gives_the_training_result(layer, target):
     assert_close(inferred, ours(*arguments))
 
 
+def test_asking_for_attention_changes_no_bit(layer, fused):
+    ours, _ = make_pair(layer, fused)
+    arguments = place(inputs(), ours)
+    assert torch.equal(ours(*arguments, return_attention_weights=True)[0], ours(*arguments))
+
+
 def test_gradient_through_attention_alone(layer, target):
     def attention_of(conv):
         return outcome(conv, *arguments, call=lambda *given: conv(*given, return_attention_weights=True)[1][1])
@@ -207,9 +213,7 @@ def test_results_repeat_bit_for_bit(layer, attention, fused):
     finally:
         torch.set_num_threads(threads)
     for name, value in runs[0].items():
-        if not (attention or fused.backend != "numba") or not name.startswith(
-            "lin"
-        ):  # torch's products split by thread
+        if fused.backend == "numba" or not name.startswith("lin"):  # torch's products split by thread
             assert all(torch.equal(value, run[name]) for run in runs[1:]), name
 
 

@@ -22,6 +22,7 @@ from tests.support import (
     leaves,
     make_pair,
     needs_compiled_kernels,
+    needs_pyg_2_6,
     outcome,
     place,
     probe,
@@ -168,6 +169,7 @@ def test_tensors_changed_before_the_backward_pass_never_reach_a_kernel(layer, ch
         loss.backward()
 
 
+@needs_pyg_2_6
 def test_dispatch_modes_see_the_operator(layer, fused):
     ours, theirs = make_pair(layer, fused)
     with FlopCounterMode(display=False):
@@ -268,7 +270,7 @@ def test_a_vectorised_jacobian_under_dropout(layer, fused):
 
 
 def dynamic_shapes():
-    nodes, edges = torch.export.Dim.DYNAMIC, torch.export.Dim.DYNAMIC
+    nodes, edges = (getattr(torch.export.Dim, "DYNAMIC", None) or torch.export.Dim(name) for name in ("n", "e"))
     return {0: nodes}, {1: edges}, {0: edges}
 
 

@@ -2,6 +2,7 @@
 
 import statistics
 
+import pytest
 import torch
 from torch_geometric import nn as pyg
 from torch_geometric.data import Data
@@ -9,11 +10,12 @@ from torch_geometric.utils import scatter
 
 from benchmarks import paper, recipes
 from gat_sparse import GATConv
-from tests.support import assert_close
+from tests.support import assert_close, needs_pyg_2_6
 
 CPU = torch.device("cpu")
 
 
+@pytest.mark.full
 def test_cora_reaches_82_percent_on_numba(data_root):
     graph, scores = paper.load_citations("cora", data_root, CPU), []
     for seed in range(5):
@@ -34,11 +36,13 @@ def neighbourhood_task(count):
     return graphs
 
 
+@needs_pyg_2_6
 def test_the_inductive_recipe_generalises_to_unseen_graphs():
     splits = [neighbourhood_task(count) for count in (12, 2, 4)]
     assert recipes.Inductive(GATConv, splits, CPU, channels=4).run(most_epochs=60) > 0.85
 
 
+@needs_pyg_2_6
 def test_training_follows_pygs_step_for_step():
     splits, weights = [neighbourhood_task(count) for count in (4, 2, 2)], []
     for graph in (graph for split in splits for graph in split):

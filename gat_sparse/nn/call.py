@@ -84,10 +84,10 @@ class Call:
             self._list_edges()
         if x_src.dim() == 3:
             self._flatten_batch()
-        # The CPU kernels take plain projections along. Two steps would each repeat one that they share.
+        # The CPU kernels take plain projections along.
         self.fuses = (
             self.backend == "numba"
-            and not (self.weighs or torch.is_autocast_enabled("cpu"))
+            and not torch.is_autocast_enabled("cpu")
             and (torch.compiler.is_compiling() or not is_observed())
         )
         is_plain = self.fuses and self.edge_attr is None and isinstance(x, Tensor) and not self.batch
