@@ -91,11 +91,18 @@ FULL = [
 
 # Added after tuning had finished, to show what an untuned case gets.
 UNTUNED = [
-    Case("CiteSeer", "GATv2Conv", 50, 7, 9),
-    Case("social-like", "GATConv", 32, 12, 16, averaged=True),
-    Case("social-like", "GATv2Conv", 80, 10, 6, inference=True),
-    Case("minesweeper", "TransformerConv", 24, 2, 40, dropout=0.2),
-    Case("molecules-64", "GATConv", 128, 4, 32, edge_dim=6),
+    Case("minesweeper", "GATv2Conv", 36, 5, 13, dropout=0.3),
+    Case("social-like", "TransformerConv", 48, 6, 10, edge_dim=9),
+    Case("CiteSeer", "GATConv", 150, 2, 75, averaged=True),
+    Case("social-like", "GATConv", 20, 16, 4, inference=True),
+    Case("molecules-48", "GATv2Conv", 96, 3, 32, edge_dim=14),
+]
+
+# Run once for each kind of vector registers.
+PROCESSORS = [
+    *(Case(graph) for graph in HEADLINE_GRAPHS),
+    Case("tolokers", "GATv2Conv"),
+    *(Case(graph, "GATConv", 64, *shape) for graph in ("social-like", "arxiv-like") for shape in ((3, 20), (1, 47))),
 ]
 
 LARGE_GRAPHS = ("reddit-like", "products-like")
@@ -122,4 +129,4 @@ COLD = [
     Case("Cora", "TransformerConv", 256, 4, 256),
 ]
 
-SUITES = {"headline": HEADLINE, "quick": QUICK, "full": FULL + UNTUNED, "toy": TOY}
+SUITES = {"headline": HEADLINE, "quick": QUICK, "full": FULL + UNTUNED, "processors": PROCESSORS, "toy": TOY}

@@ -112,7 +112,7 @@ def gpu() -> str:
     if not (RESULTS / "gpu.json").exists():
         return "No GPU results are saved. `python -m benchmarks.gpu --out benchmarks/results/gpu.json` makes them."
     data = saved("gpu")
-    share = {"of bandwidth": lambda row: f"{ours(row)['share_of_bandwidth']:.0%}"}
+    share = {"of bandwidth": lambda row: f"{part:.0%}" if (part := ours(row).get("share_of_bandwidth")) else ""}
     models = [
         f"{row['two_layer_model_gb']:.1f} GB on {row['case']['graph']}"
         for row in data["rows"]
@@ -168,16 +168,79 @@ def headline() -> str:
             f"{row['edges']:,}",
             number(ours(row)["ms"]),
             *(against(row, peer) for peer in ("PyG", "PyG compiled", "DGL")),
+            against(rows_of("cpu-huge-pages", [Case(**row["case"])])[0], "PyG"),
             megabytes(row, "gat_sparse"),
             megabytes(row, "PyG"),
         ]
         for row in rows_of("cpu", [Case(graph) for graph in cases.HEADLINE_GRAPHS])
     ]
-    return table(["graph", "edges", "ms", "PyG", "PyG compiled", "DGL", "MB", "PyG's MB"], lines)
+    return table(["graph", "edges", "ms", "PyG", "PyG compiled", "DGL", "PyG, huge pages", "MB", "PyG's MB"], lines)
+
+
+def model_rows() -> list[Row]:
+    return sorted(saved("models")["rows"], key=lambda row: row["results"]["PyG"]["ms"] / ours(row)["ms"])
+
+
+def model_name(row: Row) -> str:
+    return row["model"] + " (untuned)" * row["untuned"]
+
+
+def model_headline() -> str:
+    lines = [[model_name(row), row["graph"], against(row, "PyG"), against(row, "PyG compiled")] for row in model_rows()]
+    return table(["model", "data", "PyG", "PyG compiled"], lines)
+
+
+def models() -> str:
+    def over_floor(row: Row) -> str:
+        return f"{ours(row)['ms'] / row['results']['floor']['ms']:.2f}"
+
+    lines = [
+        [
+            model_name(row),
+            number(ours(row)["ms"]),
+            *(against(row, peer) for peer in ("PyG", "PyG compiled", "baseline")),
+            over_floor(row),
+            *(megabytes(row, name) for name in ("gat_sparse", "PyG")),
+        ]
+        for row in model_rows()
+    ]
+    means = {mean["peer"]: times(mean["ratio"]) for mean in saved("models")["geometric_means"] if mean["over"] in OURS}
+    lines.append(["geometric mean", "", means["PyG"], means["PyG compiled"], means.get("baseline", ""), "", "", ""])
+    header = ["model", "ms", "PyG", "PyG compiled", "release 0.1.0", "over the floor", "MB", "PyG's MB"]
+    return machine("models") + "\n\n" + table(header, lines)
+
+
+def cold() -> str:
+    lines = [
+        [row["name"], *(f"{row['seconds'][name]:.2f}" for name in ("gat_sparse", "PyG"))]
+        for row in saved("cold")["rows"]
+    ]
+    return table(["in a new process", "seconds", "PyG's seconds"], lines)
+
+
+def processors() -> str:
+    runs = {"AVX-512": "cpu-avx512", "AVX2": "cpu-avx2", "SSE2": "cpu-sse2"}
+    header = [f"{title}, {'imitated' if saved(name)['imitated'] else 'native'}" for title, name in runs.items()]
+    lines = [
+        [
+            case,
+            *(
+                f"{number(ours(row)['ms'])} ms, {against(row, 'PyG')}"
+                for name in runs.values()
+                for row in rows_of(name, [case])
+            ),
+        ]
+        for case in cases.PROCESSORS
+    ]
+    return table(["case", *header], lines)
 
 
 SECTIONS: dict[str, Callable[[], str]] = {
     "headline": headline,
+    "model headline": model_headline,
+    "models": models,
+    "cold": cold,
+    "processors": processors,
     "cpu": lambda: (
         machine("cpu") + "\n\n" + against_peers(rows_of("cpu", cases.QUICK), PEERS[:4], memory_columns("gat_sparse"))
     ),
@@ -201,20 +264,15 @@ def filled(page: str) -> str:
 def draw_chart(path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    rows = rows_of("cpu", [Case(graph) for graph in cases.HEADLINE_GRAPHS])
-    figure, panels = plt.subplots(1, 2, figsize=(10, 3.2), sharey=True, layout="constrained")
-    for axes, key, title in zip(panels, ("ms", "peak_mb"), ("time (ms)", "peak memory (MB)"), strict=True):
-        for shift, name, colour in ((-0.2, "PyG", "darkgrey"), (0.2, "gat_sparse", "tab:blue")):
-            values = [row["results"][name][key] for row in rows]
-            bars = axes.barh([k + shift for k in range(len(rows))], values, 0.4, color=colour, label=name)
-            axes.bar_label(bars, list(map(number, values)), padding=3, fontsize=9)
-        axes.set(xscale="log", xlabel=f"{title}, log scale")
-        axes.set_xlim(right=4 * axes.get_xlim()[1])
-        axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(rows)), [row["case"]["graph"] for row in rows])
-    panels[0].invert_yaxis()
-    panels[1].legend(frameon=False)
-    figure.suptitle("A GATConv training step, 64 → 8x8, on 2 CPU cores")
+    rows = model_rows()
+    ratios = [row["results"]["PyG"]["ms"] / ours(row)["ms"] for row in rows]
+    figure, axes = plt.subplots(figsize=(8, 4.2), layout="constrained")
+    bars = axes.barh([model_name(row) for row in rows], [ratio - 1 for ratio in ratios], left=1, color="tab:blue")
+    axes.bar_label(bars, list(map(times, ratios)), padding=3, fontsize=9)
+    axes.set(xscale="log", xlim=(min(1, *ratios), 1.4 * max(ratios)), xlabel="times as fast as PyG, log scale")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_title("A training step after convert, on 2 CPU cores")
     figure.savefig(path, dpi=90)
 
 

@@ -1,7 +1,6 @@
 """Result files: JSON with the hardware and the versions, rewritten after every row."""
 
 import datetime
-import importlib.metadata
 import json
 import os
 import platform
@@ -9,7 +8,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numba
 import torch
+from llvmlite.binding import get_host_cpu_name
+
+from gat_sparse.backends.numba import processor
+from gat_sparse.info import versions
 
 PACKAGES = ("torch", "torch_geometric", "numba", "triton", "torch_scatter", "dgl", "turbo_gnn")
 
@@ -22,16 +26,16 @@ def _processor() -> str:
 
 class Results:
     def __init__(self, path: Path, device: torch.device) -> None:
-        installed = {package.name.replace("-", "_"): package.version for package in importlib.metadata.distributions()}
         self.path = path
         self.data: dict[str, Any] = {
             "date": datetime.date.today().isoformat(),
-            "processor": _processor(),
+            "processor": f"{_processor()} ({get_host_cpu_name()})",
+            "vector_bits": 8 * processor.VECTOR_BYTES,
+            "imitated": numba.config.CPU_FEATURES is not None,
             "threads": torch.get_num_threads(),
             "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
             "huge_pages": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
-            "versions": {"python": sys.version.split()[0]}
-            | {name: installed[name] for name in PACKAGES if name in installed},
+            "versions": {"python": sys.version.split()[0]} | versions(PACKAGES),
             "rows": [],
         }
 
