@@ -134,8 +134,8 @@ def linear_backward(
     d_loops = d_edge_of(edges, edges + loops) if loops else None
     if d_loops is not None and fill is None:
         take("loop_features", 0, tensors["loop_features"], d_loops)
-    copies = loops or features.dtype != torch.float32
-    for first, stop in _blocks(edges, width + (count if copies else 0)):
+
+    def take_block(first: int, stop: int) -> None:
         d_edge, rows = d_edge_of(first, stop), features[first:stop]
         if d_loops is not None:  # a gradient of zero is not enough for a given loop, whose features may be NaN
             rows = weight.new_empty(rows.shape)
@@ -143,5 +143,7 @@ def linear_backward(
             numbers = first, stop, int(topology.flipped), edges, loops, count, width
             launch(replace_loops, (ceil_div(stop - first, TILE_EDGES), 1), arguments, numbers, (fill, TILE_EDGES))
         take("edge_features", first, rows, d_edge)
-        del d_edge, rows
+
+    for block in _blocks(edges, width + (count if loops or features.dtype != torch.float32 else 0)):
+        take_block(*block)
     return found if d_weight is None else {**found, "edge_weight": d_weight.to(tensors["edge_weight"].dtype)}

@@ -4,6 +4,8 @@ On small graphs a step is bound by the host, and Triton's dispatch costs several
 So it only builds each variant, and launches go straight to the compiled kernel.
 """
 
+from collections.abc import Iterable
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -12,14 +14,16 @@ from torch import Tensor
 
 from gat_sparse import private
 from gat_sparse.backends.interface import KernelError
+from gat_sparse.backends.triton.tensors import NAMES, Tensors
 
+_dtype_of, _address_of = attrgetter("dtype"), methodcaller("data_ptr")
 _built: dict[tuple[Any, ...], Any] = {}
 
 
 def launch(
     kernel: Any,
     grid: tuple[int, int],
-    tensors: Any,
+    tensors: tuple[Tensor, ...] | dict[str, Tensor],
     numbers: tuple[float, ...],
     constants: tuple[Any, ...],
     warps: int = 4,
@@ -27,34 +31,30 @@ def launch(
 ) -> None:
     """Runs `kernel(*tensors, *numbers, *constants)` on the current stream of the first tensor's device.
 
-    A named tuple of tensors is one argument. It may hold None, and the rest must be `aligned`. A variant is known by
-    its dtypes and constants alone, so the kernel must name any other tensor, and each integer, in `do_not_specialize`.
+    A dict of tensors becomes one `Tensors`, and they must be `aligned`. A variant is known by its dtypes and constants
+    alone, so the kernel must name each integer, and any other tensor that can be misaligned, in `do_not_specialize`.
     """
     if not grid[0]:
         return
-    device = tensors[0].get_device()
+    names, values = (tuple(tensors), tuple(tensors.values())) if isinstance(tensors, dict) else ((), tensors)
+    device = values[0].get_device()
     if device >= 0 and device != private.current_device():
         with torch.cuda.device(device):
             return launch(kernel, grid, tensors, numbers, constants, warps, registers)
 
-    is_named = type(tensors) is not tuple
-    variant = (
-        kernel.fn,
-        device,
-        warps,
-        registers,
-        constants,
-        *[None if tensor is None else tensor.dtype for tensor in tensors],
-    )
+    variant = kernel.fn, device, warps, registers, constants, names, *map(_dtype_of, values)
     compiled = _built.get(variant)
     if compiled is None:
-        arguments = *((tensors,) if is_named else tensors), *numbers, *constants
+        arguments = *_pack(names, values), *numbers, *constants
         if not isinstance(kernel, triton.JITFunction):  # TRITON_INTERPRET=1
             return kernel[grid](*arguments)
         compiled = _built[variant] = build(kernel, arguments, warps, registers)
-    addresses = tuple([None if tensor is None else tensor.data_ptr() for tensor in tensors])
-    stream = private.current_stream_handle(device)
-    compiled[(*grid, 1)](*((addresses,) if is_named else addresses), *numbers, *constants, stream=stream)
+    addresses = _pack(names, map(_address_of, values))
+    compiled[(*grid, 1)](*addresses, *numbers, *constants, stream=private.current_stream_handle(device))
+
+
+def _pack(names: tuple[str, ...], values: Iterable[Any]) -> Iterable[Any]:
+    return (Tensors._make(map(dict(zip(names, values, strict=True)).get, NAMES)),) if names else values
 
 
 def build(kernel: Any, arguments: tuple[Any, ...], warps: int, registers: int | None) -> Any:

@@ -109,7 +109,7 @@ class Passes:
             if spec.output == "edges":
                 walks.over_edges(forward.attention_weights, read | finishing, 0, topology.edges)
             else:
-                arguments, count = walks.arguments({"out": made["out"], **finishing}), made["result"].numel()
+                arguments, count = {"out": made["out"], **finishing}, made["result"].numel()
                 constants = spec.heads, spec.channels, AVERAGED_BLOCK
                 launch(forward.average_heads, (ceil_div(count, AVERAGED_BLOCK), 1), arguments, (count,), constants)
         return [made["result"], *map(made.__getitem__, self.saved)]
@@ -175,7 +175,7 @@ class Passes:
         if spec.softmax:
             read["summary"] = topology.index.new_empty((topology.size[1], 2, spec.heads), dtype=torch.int64)
         if self.sums or "bias" in self.shares:
-            arguments = walks.arguments({**read, **of_rows}, (*walks.csr(False), None))
+            arguments = {**read, **of_rows, "ptr": walks.csr(False)[0]}
             grid, constants = (programs, config.head_groups), (config, self.shares.get("bias"))
             launch(backward.backward_preprocess, grid, arguments, (topology.size[1],), constants, config.warps)
         for name in self.sums:

@@ -1,6 +1,5 @@
 """Launches the attention kernels: along a CSR's rows, or over a range of edge ids."""
 
-from collections import namedtuple
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +12,6 @@ from gat_sparse.backends.triton.launch import ceil_div, launch
 
 if TYPE_CHECKING:
     from gat_sparse.graph.topology import Topology
-
-_FIELDS = (
-    "index ptr entries order partial "
-    "value key query att att_source att_target edge loop_edge edge_features edge_weight edge_logits bias seed messages "
-    "result out dout_dscore stats "
-    "grad summary d_value d_key d_query d_edge d_edge_logits shares"
-)
-Tensors = namedtuple("Tensors", _FIELDS)  # type: ignore[misc]
-_NAMES = _FIELDS.split()[5:]
 
 
 class Walks:
@@ -42,18 +32,16 @@ class Walks:
     def blocks(self, rows: int) -> int:
         return ceil_div(rows, self.config.tile_rows)
 
-    def arguments(self, tensors: Mapping[str, Tensor], csr: tuple[Tensor | None, ...] = (None,) * 4) -> Any:
-        """`csr` is followed by the memory for its splits' partial results."""
-        return Tensors._make((self.topology.index, *csr, *map(tensors.get, _NAMES)))
-
     def along_rows(
         self, kernel: Any, tensors: Mapping[str, Tensor], by_source: bool, *constants: Any, programs: int = 0
     ) -> None:
         """Runs `kernel` on the tails of long rows, if there may be any, and then on every row."""
         config, csr = self.config, self.csr(by_source)
         rows, constants = self.topology.size[not by_source], (config, *constants)
-        chunks = ceil_div(csr[1].size(0), config.chunk) if csr.bound_on_rows() > config.chunk else 0
-        arguments = self.arguments(tensors, (*csr, csr[0].new_empty(chunks * config.split_size, dtype=torch.float32)))
+        ptr, entries, order = csr
+        chunks = ceil_div(entries.size(0), config.chunk) if csr.bound_on_rows() > config.chunk else 0
+        partial = ptr.new_empty(chunks * config.split_size, dtype=torch.float32)
+        arguments = {**tensors, "ptr": ptr, "entries": entries, "order": order, "partial": partial}
         registers = config.registers[kernel is not aggregate]
         for tails, blocks in ((1, self.blocks(chunks)), (0, programs or self.blocks(rows))):
             numbers = rows, tails, *self.numbers
@@ -62,4 +50,4 @@ class Walks:
     def over_edges(self, kernel: Any, tensors: Mapping[str, Tensor], first: int, stop: int) -> None:
         config, numbers = self.config, (first, stop, int(self.topology.flipped), *self.numbers)
         grid = self.blocks(stop - first), config.head_groups
-        launch(kernel, grid, self.arguments(tensors), numbers, (config,), config.warps)
+        launch(kernel, grid, {**tensors, "index": self.topology.index}, numbers, (config,), config.warps)
