@@ -23,7 +23,7 @@ def test_every_kernel_compiles_quickly_and_common_shapes_are_lean(architecture):
         assert kernel["atomics"] == 0 and kernel["seconds"] <= 5, kernel
         if kernel["common"]:
             assert kernel["spills in inner loops"] == 0, kernel
-            assert kernel["wide loads"] > 0 or kernel["kernel"] not in WALKS, kernel
+            assert kernel["wide loads"] > 0 or not kernel["has rows"], kernel
 
 
 @pytest.mark.parametrize("function", ["term", "logit", "derivative"])

@@ -71,7 +71,9 @@ def main(architecture):
         before = sum(os.times()[:4])
         compiled = build(*arguments)
         seconds = sum(os.times()[:4]) - before
-        print(json.dumps({"common": steps is common_steps, "seconds": round(seconds, 2), **resources(compiled)}))
+        has_rows = any(getattr(argument, "channels", 1) > 1 for argument in arguments[1])
+        facts = {"common": steps is common_steps, "has rows": has_rows, "seconds": round(seconds, 2)}
+        print(json.dumps(facts | resources(compiled)))
         return defaultdict(mock.Mock)
 
     with mock.patch.object(launch, "build", describe), mock.patch.object(CompiledKernel, "__getitem__"):
