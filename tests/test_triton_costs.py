@@ -14,11 +14,11 @@ from tests.support import FEATURES, NODES, assert_matches, awkward_graph, make_p
 triton = pytest.importorskip("triton")
 
 from benchmarks import gpu_kernels  # noqa: E402
-from gat_sparse.backends.triton import grouping, launch  # noqa: E402
+from gat_sparse.backends.triton import config, grouping, launch  # noqa: E402
 from tests import triton_counts  # noqa: E402
 
 # Older releases repeat a load in the PTX for each channel of a thread, and leave it to the assembler to merge them.
-COUNTS_EACH_LOAD_ONCE = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+COUNTS_EACH_LOAD_ONCE = config.RELEASE >= (3, 9)
 
 
 @pytest.mark.full
@@ -38,7 +38,8 @@ def test_instructions_an_edge(name, dtype, most, simulator):
 def test_gat_takes_four_launches_on_short_rows_and_fills_an_sm(dtype, simulator):
     step = triton_counts.count_step("GATConv", torch.randint(100, (2, 1000)), 100, dtype)
     warps = {kernel["kernel"]: kernel["warps an SM"] for kernel in step["kernels"]}
-    assert step["launches"] == 4 and warps["aggregate"] >= 28 and warps["backpropagate"] >= 20
+    assert step["launches"] == 4 and warps["aggregate"] >= 28
+    assert warps["backpropagate"] >= (16 if config.NEEDS_MORE_REGISTERS else 20)
     assert not any(kernel["spilled bytes"] for kernel in step["kernels"])
 
 
