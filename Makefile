@@ -12,6 +12,8 @@ PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 OLDEST := $(VENV)-oldest
 NEWEST := $(VENV)-newest
 ARM := $(VENV)-aarch64
+ARM_PIP := $(PYTHON) -m pip install --quiet --target $(ARM)/lib/python3.11/site-packages --python-version 3.11 \
+	--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --only-binary :all:
 
 .PHONY: demo lint test test-full test-triton test-oldest test-newest test-aarch64 test-install benchmark
 
@@ -81,7 +83,6 @@ $(NEWEST)/.dev: pyproject.toml
 $(ARM)/.dev: pyproject.toml
 	CONDA_OVERRIDE_GLIBC=2.36 $(MAMBA) create --yes --quiet --platform linux-aarch64 --prefix $(abspath $(ARM)) \
 		--channel conda-forge python=3.11
-	$(PYTHON) -m pip install --quiet --target $(ARM)/lib/python3.11/site-packages --python-version 3.11 \
-		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --only-binary :all: \
-		torch==2.9.1 torch_geometric numba pytest
+	$(ARM_PIP) --no-deps torch==2.9.1  # pip would pick its dependencies for this machine
+	$(ARM_PIP) filelock networkx sympy typing_extensions torch_geometric numba pytest
 	touch $@

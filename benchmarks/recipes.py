@@ -12,17 +12,14 @@ from torch.nn import Module, ModuleList
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
+import gat_sparse
+
 DROPOUT, PATIENCE = 0.6, 100
 
 
 def drop(x: Tensor, training: bool) -> Tensor:
-    """Dropout that leaves CSR features sparse. On a CPU, `rand` draws three times as fast as `F.dropout`."""
-    if not training:
-        return x
-    if x.layout == torch.sparse_csr:
-        values = drop(x.values(), True)
-        return torch.sparse_csr_tensor(x.crow_indices(), x.col_indices(), values, x.shape, check_invariants=False)
-    return x * torch.rand_like(x).ge_(DROPOUT).div_(1 - DROPOUT)
+    """Leaves CSR features sparse."""
+    return gat_sparse.dropout(x, DROPOUT, training)
 
 
 class CitationNetwork(Module):
