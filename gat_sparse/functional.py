@@ -1,4 +1,4 @@
-"""The fused operation, for people who write their own attention layer."""
+"""Fused attention and its pieces, for people who write their own attention layer."""
 
 import math
 
@@ -13,7 +13,7 @@ from gat_sparse.graph.edges import Adjacency, Edges, check_edges, edges_obstacle
 from gat_sparse.graph.loops import list_edges
 from gat_sparse.ops import routing
 from gat_sparse.ops.attend import attend, check_dropout
-from gat_sparse.scores import Additive
+from gat_sparse.scores import Additive, Dot, GATv2, Score
 
 
 def _route(backend: str, edges: Edges, **tensors: Tensor | None) -> str:
@@ -66,6 +66,54 @@ def _attend_with_weights(spec: Spec, edges: Edges, tensors: dict[str, Tensor], w
     return out.flatten(1).to(spec.dtype)
 
 
+def _rows_shape(name: str, rows: Tensor) -> torch.Size:
+    if rows.dim() != 3 or 0 in rows.shape[1:]:
+        raise ValueError(f"{name} must have shape [nodes, heads, channels], not {list(rows.shape)}")
+    return rows.shape
+
+
+def _check_alike(**rows: Tensor) -> None:
+    """All have the first's heads and channels, and all but the last, which is of the targets, its nodes."""
+    first, *_, last = rows
+    for name, tensor in rows.items():
+        skip = int(name == last)
+        if _rows_shape(name, tensor)[skip:] != rows[first].shape[skip:]:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but {first} has {list(rows[first].shape)}")
+
+
+def _attention(
+    score: type[Score],
+    constant: float,
+    given: dict[str, Tensor],
+    edge_index: Adjacency,
+    edge_logits: Tensor | None,
+    edge_weights: Tensor | None,
+    dropout: float,
+    add_self_loops: bool,
+    backend: str,
+) -> Tensor:
+    """`given` is the values, keys, queries and any `att`, in that order, under the caller's names."""
+    value, key, query, *att = given.values()
+    (sources, heads, channels), loops = value.shape, bool(add_self_loops)
+    check_dropout(dropout)
+    by_edge = edge_logits is not None or edge_weights is not None
+    edges = read_edges(edge_index, sources, query.size(0), as_stored=by_edge)[0]
+    backend = _route(backend, edges, **given, edge_logits=edge_logits, edge_weights=edge_weights)
+
+    spec = Spec(backend, score, heads, channels, float(constant), float(dropout), loops, dtype=value.dtype)
+    tensors = {"value": value.flatten(1), "key": key.flatten(1), "query": query.flatten(1)}
+    if att:
+        tensors["att"] = att[0]
+    if edge_logits is not None:
+        tensors["edge_logits"] = _per_edge("edge_logits", edge_logits, edges, heads, loops, 0)
+    if edge_weights is None:
+        out = attend(spec, edges, tensors)
+    else:
+        weights = _per_edge("edge_weights", edge_weights, edges, heads, loops, 1)
+        out = _attend_with_weights(spec, edges, tensors, weights)
+    return out.unflatten(1, (heads, channels))
+
+
 def graph_attention(
     source_scores: Tensor,
     target_scores: Tensor,
@@ -96,31 +144,109 @@ def graph_attention(
         edge_logits, edge_weights: `[edges, heads]`, or `[edges]` for all heads.
         out: `[targets, heads, channels]`, in the dtype of `values`.
     """
-    if values.dim() != 3 or 0 in values.shape[1:]:
-        raise ValueError(f"values must have shape [sources, heads, channels], not {list(values.shape)}")
-    sources, heads, channels = values.shape
+    sources, heads, _ = _rows_shape("values", values)
     if source_scores.shape != (sources, heads):
         raise ValueError(f"source_scores must have shape {[sources, heads]}, not {list(source_scores.shape)}")
     if target_scores.shape[1:] != (heads,):
         raise ValueError(f"target_scores must have shape [targets, {heads}], not {list(target_scores.shape)}")
-    check_dropout(dropout)
-    by_edge = edge_logits is not None or edge_weights is not None
-    edges = read_edges(edge_index, sources, target_scores.size(0), as_stored=by_edge)[0]
-    scores = {"source_scores": source_scores, "target_scores": target_scores}
-    backend = _route(backend, edges, values=values, **scores, edge_logits=edge_logits, edge_weights=edge_weights)
+    given = {"values": values, "source_scores": source_scores, "target_scores": target_scores}
+    options = edge_logits, edge_weights, dropout, add_self_loops, backend
+    return _attention(Additive, negative_slope, given, edge_index, *options)
 
-    loops = bool(add_self_loops)
-    spec = Spec(backend, Additive, heads, channels, float(negative_slope), float(dropout), loops, dtype=values.dtype)
-    tensors = {"value": values.flatten(1), "key": source_scores, "query": target_scores}
-    if edge_logits is not None:
-        tensors["edge_logits"] = _per_edge("edge_logits", edge_logits, edges, heads, loops, 0)
-    if edge_weights is None:
-        out = attend(spec, edges, tensors)
-    else:
-        out = _attend_with_weights(
-            spec, edges, tensors, _per_edge("edge_weights", edge_weights, edges, heads, loops, 1)
-        )
-    return out.unflatten(1, (heads, channels))
+
+def dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    edge_index: Adjacency,
+    edge_logits: Tensor | None = None,
+    *,
+    edge_weights: Tensor | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    add_self_loops: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """As `graph_attention`, with `logit[j, i] = scale * query[i] . key[j] + edge_logits[j, i]`.
+
+    `query` is `[targets, heads, channels]`; `key` and `value` are `[sources, heads, channels]`. `scale` is
+    `channels ** -0.5` by default.
+    """
+    _check_alike(value=value, key=key, query=query)
+    constant = value.size(2) ** -0.5 if scale is None else scale
+    options = edge_logits, edge_weights, dropout, add_self_loops, backend
+    return _attention(Dot, constant, {"value": value, "key": key, "query": query}, edge_index, *options)
+
+
+def gatv2_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    att: Tensor,
+    edge_index: Adjacency,
+    edge_logits: Tensor | None = None,
+    *,
+    edge_weights: Tensor | None = None,
+    negative_slope: float = 0.2,
+    dropout: float = 0.0,
+    add_self_loops: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """As `dot_product_attention`, with `logit[j, i] = att . LeakyReLU(query[i] + key[j]) + edge_logits[j, i]`.
+
+    `att` is `[heads, channels]` or `[1, heads, channels]`. `GATv2Conv` has one tensor as `key` and `value`.
+    """
+    _check_alike(value=value, key=key, query=query)
+    if att.shape != value.shape[1:] and att.shape != (1, *value.shape[1:]):
+        raise ValueError(f"att must have shape {list(value.shape[1:])}, not {list(att.shape)}")
+    given = {"value": value, "key": key, "query": query, "att": att.reshape(1, *value.shape[1:])}
+    options = edge_logits, edge_weights, dropout, add_self_loops, backend
+    return _attention(GATv2, negative_slope, given, edge_index, *options)
+
+
+def edge_dot(source_rows: Tensor, target_rows: Tensor, edge_index: Adjacency, *, backend: str = "auto") -> Tensor:
+    """`source_rows[j] . target_rows[i]` for each edge j -> i and head, as `[edges, heads]`.
+
+    The rows are `[sources, heads, channels]` and `[targets, heads, channels]`. Here and in the other pieces,
+    per-edge values are in the order in which the adjacency stores its edges.
+    """
+    _check_alike(source_rows=source_rows, target_rows=target_rows)
+    sources, heads, channels = source_rows.shape
+    edges = read_edges(edge_index, sources, target_rows.size(0), as_stored=True)[0]
+    backend = _route(backend, edges, source_rows=source_rows, target_rows=target_rows)
+    spec = Spec(backend, Dot, heads, channels, 1.0, output="edges", softmax=False)
+    return attend(spec, edges, {"key": source_rows.flatten(1), "query": target_rows.flatten(1)})
+
+
+def edge_softmax(
+    logits: Tensor, edge_index: Adjacency, size: int | tuple[int, int] | None = None, *, backend: str = "auto"
+) -> Tensor:
+    """The softmax of `[edges, heads]` or `[edges]` logits over each target's incoming edges.
+
+    A logit of `-inf` masks its edge, and a target with only masked edges gives them all zero. `size` is the
+    number of nodes, or `(sources, targets)`, and is needed only with a plain `edge_index`.
+    """
+    sources, targets = size if isinstance(size, tuple | list) else (size, size)
+    edges = read_edges(edge_index, sources, targets, as_stored=True)[0]
+    heads = max(logits.size(1), 1) if logits.dim() > 1 else 1
+    spec = Spec(_route(backend, edges, logits=logits), None, heads, 1, output="edges")
+    return attend(spec, edges, {"edge_logits": _per_edge("logits", logits, edges, heads, False, 0)}).view_as(logits)
+
+
+def weighted_sum(
+    weights: Tensor, values: Tensor, edge_index: Adjacency, targets: int | None = None, *, backend: str = "auto"
+) -> Tensor:
+    """`out[i] = sum_j weights[j, i] values[j]` for each head, as `[targets, heads, channels]`.
+
+    `weights` is `[edges, heads]`, or `[edges]` for all heads, and `values` is `[sources, heads, channels]`.
+    A plain `edge_index` has as many targets as sources unless `targets` is given.
+    """
+    sources, heads, channels = _rows_shape("values", values)
+    edges = read_edges(edge_index, sources, targets, as_stored=True)[0]
+    backend = _route(backend, edges, values=values, weights=weights)
+    tensors = {"value": values.flatten(1), "edge_logits": _per_edge("weights", weights, edges, heads, False, 0)}
+    spec = Spec(backend, None, heads, channels, dtype=values.dtype, softmax=False)
+    return attend(spec, edges, tensors).unflatten(1, (heads, channels))
 
 
 def sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

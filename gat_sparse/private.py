@@ -144,6 +144,7 @@ class GeneralMessagePassing(MessagePassing):
 
     def _collect(self, args: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """As in the generated code, a pair is (sources, targets) under either flow, and weights are no features."""
+        collect = MessagePassing._collect  # `self` may be a `StandIn`, which `super` would refuse
         if self.flow == "target_to_source":
             kwargs = {name: value[::-1] if isinstance(value, tuple) else value for name, value in kwargs.items()}
         if isinstance(edge_index, Tensor) and edge_index.layout == torch.sparse_coo:
@@ -152,8 +153,8 @@ class GeneralMessagePassing(MessagePassing):
             kwargs = (
                 kwargs if kwargs.get("edge_attr") is not None or values.dim() == 1 else kwargs | {"edge_attr": values}
             )
-            return super()._collect(args, edge_index.indices().flip(0), size, kwargs) | {"adj_t": edge_index}
-        found = super()._collect(args, edge_index, size, kwargs)
+            return collect(self, args, edge_index.indices().flip(0), size, kwargs) | {"adj_t": edge_index}
+        found = collect(self, args, edge_index, size, kwargs)
         if kwargs.get("edge_attr", True) is None and getattr(found.get("edge_attr"), "ndim", 0) == 1:
             found["edge_attr"] = None
         return found
@@ -215,3 +216,56 @@ def swap_attention(layer: Any, attention: Tensor | None) -> Tensor | None:
     """Replaces the weights that PyG's `TransformerConv` holds during a call, where explainers read them."""
     held, layer._alpha = layer._alpha, attention
     return held
+
+
+# The code with which `MessagePassing` gathers rows and passes them from step to step.
+
+_PLUMBING = ("collect", "edge_collect", "_collect", "_lift", "_index_select", "_index_select_safe", "_check_input")
+_STEPS = ("message", "explain_message", "aggregate", "message_and_aggregate", "update", "edge_update")
+_GENERATED = ("_propagate", "_edge_updater")  # how the names of generated modules end
+
+
+def is_plumbing(function: Any) -> bool:
+    """Whether it is such code of PyG's or ours, and not a layer's own."""
+    name, module = getattr(function, "__name__", None), getattr(function, "__module__", None) or ""
+    if name not in ("propagate", "edge_updater", *_PLUMBING):
+        return False
+    is_generated = module.endswith(_GENERATED) and "CollectArgs" in function.__globals__
+    return is_generated or module in (MessagePassing.__module__, __name__)
+
+
+def own_plumbing(layer: Any) -> bool:
+    return any(
+        name in layer.__dict__ or (hasattr(type(layer), name) and not is_plumbing(getattr(type(layer), name)))
+        for name in _PLUMBING
+    )
+
+
+class StandIn:
+    """Takes a layer's place as `self` in that code, to intercept its gathers and steps. The layer is not touched."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+        self.node_counts: list[Any] = [None, None]  # by row of `edge_index`, once the arguments are collected
+
+    def gather(self, nodes: Tensor, index: Tensor) -> Any:
+        raise NotImplementedError
+
+    def step(self, method: Any) -> Any:
+        raise NotImplementedError
+
+    def gather_now(self, nodes: Tensor, index: Tensor) -> Tensor:
+        return self.layer._index_select(nodes, index)
+
+    def _index_select(self, nodes: Tensor, index: Tensor) -> Any:
+        return self.gather(nodes, index)
+
+    def _check_input(self, edge_index: Any, size: Any) -> list[Any]:
+        self.node_counts = self.layer._check_input(edge_index, size)
+        return self.node_counts
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.layer, name)
+        if name in _PLUMBING:
+            return found.__func__.__get__(self)
+        return self.step(found) if name in _STEPS else found

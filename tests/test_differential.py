@@ -1022,7 +1022,7 @@ def pygs_answer(program):
 def differences(program, case, expected, way, backend):
     layer, dtype, with_features, names = program
     if way != "built" and type(case.conv) is not getattr(pyg, layer):
-        way = "built"  # `convert` leaves subclasses alone
+        way = "built"  # `convert` keeps the class of a subclass
     label = f"{layer}, {dtype}, {'with' if with_features else 'no'} edge features, {way}, {backend}, {names}"
     try:
         found = run(prepare(program, way, backend), names)

@@ -146,3 +146,28 @@ def test_generated_code_is_never_inherited_or_pinned(ours):
     set_masks(conv, torch.zeros(2), EDGES)
     clear_masks(conv)
     assert "propagate" not in vars(conv) and type(conv).propagate is pyg.MessagePassing.propagate
+
+
+@pytest.mark.parametrize("general", [False, True])
+def test_a_stand_in_sees_every_gather_and_step(general):
+    conv, seen = pyg.AGNNConv(), []
+
+    class Watcher(private.StandIn):
+        def gather(self, nodes, index):
+            seen.append("gather")
+            return self.gather_now(nodes, index)
+
+        def step(self, method):
+            seen.append(method.__name__)
+            return method
+
+    propagate, watcher = pyg.MessagePassing.propagate if general else type(conv).propagate, Watcher(conv)
+    assert private.is_plumbing(propagate) and not private.is_plumbing(conv.message)
+    assert torch.equal(propagate(watcher, EDGES, x=X, x_norm=X), conv.propagate(EDGES, x=X, x_norm=X))
+    assert seen == ["gather"] * 3 + ["message", "aggregate", "update"] and watcher.node_counts == [3, 3]
+
+
+def test_a_layer_with_its_own_plumbing_is_known():
+    own = type("Own", (pyg.AGNNConv,), {"_lift": lambda *_: None, "__module__": __name__})
+    assert private.own_plumbing(own()) and not private.own_plumbing(pyg.AGNNConv())
+    assert not private.own_plumbing(GATConv(2, 2))

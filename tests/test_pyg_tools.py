@@ -90,14 +90,11 @@ def test_convert_after_an_explainer_has_run(layer):
     assert convert(model).choose_backend(x).backend == "numba"
 
 
-def test_convert_leaves_subclasses_alone_and_says_so():
+def test_convert_keeps_the_class_of_a_subclass():
     class Mine(pyg.GATConv):
         pass
 
-    model = Wrapper(Mine(FEATURES, 4))
-    with pytest.warns(UserWarning, match=r"conv \(Mine\)"):
-        convert(model)
-    assert type(model.conv) is Mine
+    assert type(convert(Wrapper(Mine(FEATURES, 4))).conv) is Mine
 
 
 @pytest.mark.parametrize("name", ["GATConv", "TransformerConv"])

@@ -32,6 +32,11 @@ def widen(values: Tensor) -> Tensor:
     return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
 
 
+def broadcasts(part: torch.Size, whole: torch.Size) -> bool:
+    pairs = zip(part[::-1], whole[::-1], strict=False)
+    return len(part) <= len(whole) and all(size in (1, full) for size, full in pairs)
+
+
 def autocasts(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 

@@ -11,11 +11,12 @@ from torch_geometric.nn.aggr import MultiAggregation, SumAggregation
 from torch_geometric.typing import OptTensor
 
 from gat_sparse.backends.scatter import sum_by
+from gat_sparse.deferred.run import start
 from gat_sparse.graph.loops import check_fill_value
 from gat_sparse.nn.checks import Features
 from gat_sparse.ops import routing
 from gat_sparse.ops.attend import check_dropout
-from gat_sparse.private import GeneralMessagePassing, has_hooks, has_step_hooks
+from gat_sparse.private import GeneralMessagePassing, has_hooks, has_step_hooks, is_recording
 
 OptInt = Optional[int]  # noqa: UP045  (PyG inspects the steps' signatures, and cannot read `int | None`)
 Layer = TypeVar("Layer", bound=type["AttentionConv"])
@@ -89,6 +90,12 @@ class AttentionConv(GeneralMessagePassing):
     def _unprojected_edge_attr(self) -> str | None:
         """Objects to `edge_attr` without `edge_dim`. Returns why that needs real messages, if it does."""
         raise NotImplementedError
+
+    def _run_step(self, step: Any, edge_index: Any, **arguments: Any) -> Any:
+        """`propagate` or `edge_updater`, on the kernels as far as the steps allow."""
+        eager = self.backend == "auto" and not (torch.compiler.is_compiling() or is_recording())
+        run = start(self, "auto", [edge_index]) if eager else None
+        return step(edge_index, **arguments) if run is None else run.real(run.call(step, edge_index, **arguments))
 
     def _warn_once(self, message: str) -> None:
         if not torch.compiler.is_compiling() and not self._warned:

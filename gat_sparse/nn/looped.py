@@ -19,14 +19,16 @@ class LoopedConv(AttentionConv):
     def _pass_messages(self, call: Call, rows: tuple[Tensor, Any], atts: list[Tensor], **to_edge_update: Any) -> Any:
         call.dtype = call.dtype or functools.reduce(torch.promote_types, [att.dtype for att in atts], rows[0].dtype)
         index, size = call.adjacency_for_steps()
-        alpha = call.expose(self.edge_updater(index, size=size, edge_attr=call.edge_attr, **to_edge_update))
+        alpha = self._run_step(self.edge_updater, index, size=size, edge_attr=call.edge_attr, **to_edge_update)
+        alpha = call.expose(alpha)
         arguments = {"x": tuple(None if part is None else widen(part) for part in rows), "alpha": alpha}
         if call.adds_loops and (self.explain or has_explainer_hook(self)):
-            if self._sums() and not (self._override() or call.is_matrix):
+            has_given_loops = len(call.edge_id) < len(call.given_edges.source) + min(call.given_edges.size)
+            if has_given_loops and self._sums() and not (self._override() or call.is_matrix):
                 index, arguments["alpha"], arguments["edge_id"] = _in_input_order(call, index, alpha)
             else:
                 arguments["edge_id"] = call.edge_id.repeat(call.batch or 1)
-        out = call.join_heads(self.propagate(index, size=size, **arguments))
+        out = call.join_heads(self._run_step(self.propagate, index, size=size, **arguments))
         call.bias = self.bias
         return call.finish(out)
 
@@ -45,7 +47,7 @@ class LoopedConv(AttentionConv):
         mask = explainer_mask(self)
         if not isinstance(edge_id, Tensor) or mask is None:
             return super().explain_message(inputs, dim_size)
-        return inputs * F.pad(mask, (0, dim_size or 0), value=1.0)[edge_id, None, None]
+        return inputs * F.pad(mask, (0, dim_size or 0), value=1.0).index_select(0, edge_id)[:, None, None]
 
 
 def _in_input_order(call: Call, index: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,4 +60,8 @@ def _in_input_order(call: Call, index: Tensor, alpha: Tensor) -> tuple[Tensor, T
     number = (number + listed * torch.arange(batch, device=added.device).unsqueeze(1)).flatten()
     edge_id = torch.cat([torch.arange(given, device=added.device), given + added])
     copies = F.pad(copies, (0, added.size(0)), value=1)
-    return index[:, number], alpha[number] / copies.repeat(batch)[:, None], edge_id.repeat(batch)
+    return (
+        index.gather(1, number.expand(2, -1)),
+        alpha.index_select(0, number) / copies.repeat(batch)[:, None],
+        edge_id.repeat(batch),
+    )

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch_geometric import nn as pyg
 from torch_geometric.typing import OptTensor
 
-from gat_sparse.backends.scatter import logits_of, softmax_by, widen
+from gat_sparse.backends.scatter import broadcasts, logits_of, softmax_by, widen
 from gat_sparse.graph.edges import Adjacency
 from gat_sparse.nn.base import AttentionConv, OptInt, stock_layer
 from gat_sparse.nn.call import Call
@@ -16,11 +16,6 @@ from gat_sparse.private import has_message_hooks, swap_attention
 from gat_sparse.scores import Dot
 
 _NO_EDGE_ATTR = "a TransformerConv made with edge_dim needs edge_attr"
-
-
-def _broadcasts(part: Tensor, whole: Tensor) -> bool:
-    pairs = zip(part.shape[::-1], whole.shape[::-1], strict=False)
-    return part.dim() <= whole.dim() and all(size in (1, full) for size, full in pairs)
 
 
 @stock_layer
@@ -76,7 +71,8 @@ class TransformerConv(AttentionConv, pyg.TransformerConv):
     def _pass_messages(self, call: Call) -> Tensor:
         rows = {role: widen(call.rows(role)) for role in ("query", "key", "value")}
         call.dtype = call.dtype or call.rows("value").dtype
-        out = self.propagate(*call.adjacency_for_steps(), **rows, edge_attr=call.edge_attr, call=call)
+        index, size = call.adjacency_for_steps()
+        out = self._run_step(self.propagate, index, size=size, **rows, edge_attr=call.edge_attr, call=call)
         held = swap_attention(self, None)
         if call.attention is None:  # an overriding `message` that is written for PyG leaves it there
             call.attention = held
@@ -98,7 +94,7 @@ class TransformerConv(AttentionConv, pyg.TransformerConv):
                 raise ValueError(_NO_EDGE_ATTR)
             edge_attr = project(self.lin_edge, edge_attr, "edge_attr").reshape(-1, self.heads, self.out_channels)
             key_j = key_j + edge_attr
-        elif edge_attr is not None and not _broadcasts(edge_attr, value_j):
+        elif edge_attr is not None and not broadcasts(edge_attr.shape, value_j.shape):
             shapes = f"{list(edge_attr.shape)} does not fit the messages, {list(value_j.shape)}"
             raise ValueError(f"edge_attr of shape {shapes}: pass edge_dim to the layer's constructor")
         alpha = softmax_by(logits_of(Dot, key_j, query_i, None, self.out_channels**-0.5), index, size_i)
