@@ -64,6 +64,15 @@ def readable(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(map(Tensor.contiguous, tensors))
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def standalone(fresh: Tensor) -> Tensor:
+    """A tensor that nobody else holds, as one that is no view: an edit in place would cost a view its hooks."""
+    return torch.ops.aten._unsafe_view(fresh, fresh.shape) if is_view(fresh) else fresh
+
+
 def stored_indices(matrix: Tensor) -> Tensor:
     """Those of a COO matrix, coalesced or not."""
     return matrix._indices()

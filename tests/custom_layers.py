@@ -139,6 +139,21 @@ class EditsIndex(Base):
         return x_j * self.att
 
 
+class EditsFactors(Base):
+    """Without gradients, torch lets a factor change once it has been used."""
+
+    def forward(self, x, edge_index):
+        return self.propagate(edge_index, x=self.project(x).detach()) * self.att
+
+    def message(self, x_i, x_j):
+        att, weights = self.att.detach().clone(), x_i.sum(-1, True).sin()
+        terms = (x_i + x_j) * att
+        out = x_j * att * weights
+        att.zero_()
+        weights.zero_()
+        return out * terms.sum(-1, True)
+
+
 class ReturnsFromLoop(Base):
     def message(self, x_j, x_i):
         score = (x_j * x_i).sum(-1, True)
@@ -167,5 +182,14 @@ class MasksEverything(Base):
         return x_j * softmax(logits, index, None, size_i).unsqueeze(-1)
 
 
-TRAPS = [EditsRowsForUpdate, OwnGather, EditsIndex, ReturnsFromLoop, ReadsLocals, Indexes, MasksEverything]
+TRAPS = [
+    EditsFactors,
+    EditsRowsForUpdate,
+    OwnGather,
+    EditsIndex,
+    ReturnsFromLoop,
+    ReadsLocals,
+    Indexes,
+    MasksEverything,
+]
 __all__ = ["Base", "Doubled", "F", "checkpoint", "softmax", "torch"]  # for generated layers

@@ -129,10 +129,12 @@ HAZARDS = r"""
 {p}.data.mul_(2)
 F.leaky_relu({p}, 0.1, inplace=True)
 s *= 2
-t = softmax(s, index); s = s + 0; t.data.add_(0); s = t.mul_(2)
+s.register_hook(torch.neg); s *= 2
+{p}.register_hook(torch.neg); {p} *= 2
+self.keep(s)
+t = softmax(s, index); s.add_(1); s = t.mul_(2)
 self.source.mul_(2)
 self.source.data.add_(1)
-self.att.data.mul_(1)
 {p}.register_hook(torch.neg)
 {p}.view(-1, 2, 10).register_hook(torch.neg)
 {p}.flatten(2).register_hook(torch.neg)
@@ -168,7 +170,7 @@ def generate(seed, folder):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(120), pytest.param(range(120, 2500), marks=pytest.mark.full)], ids=["few", "many"]
+    "seeds", [range(500), pytest.param(range(500, 6000), marks=pytest.mark.full)], ids=["few", "many"]
 )
 def test_generated_messages(seeds, tmp_path, monkeypatch):
     monkeypatch.setattr(pyg.MessagePassing, "_set_jittable_templates", lambda *_: None)  # slow, and tested above
@@ -243,7 +245,6 @@ SPECIAL = {
     "PointGNNConv": lambda: {"mlp_h": torch.nn.Linear(20, 3), "mlp_f": _mlp(23), "mlp_g": _mlp(20)},
     "PDNConv": lambda: {"hidden_channels": 4},
     "EGConv": lambda: {"num_heads": 2},
-    "PANConv": lambda: {"filter_size": 2},
     "CGConv": lambda: {"dim": 0},
 }
 INPUTS = {"x": WIDE, "x_0": WIDE, "edge_index": EDGES, "hyperedge_index": EDGES, "edge_attr": ATTR}
@@ -255,7 +256,7 @@ EXTRA_INPUTS = {
 }
 EXTRA_INPUTS["edge_type"] = "RGCNConv", "FastRGCNConv", "RGATConv"
 OTHER_INPUTS = {"HGTConv", "HANConv"}  # tested above
-NEED_PACKAGES = {"SplineConv", "GravNetConv", "DynamicEdgeConv", "FusedGATConv"}
+NEED_PACKAGES = {"SplineConv", "GravNetConv", "DynamicEdgeConv", "FusedGATConv", "PANConv"}
 CONVS = {
     kind.__name__: kind
     for kind in vars(pyg.conv).values()

@@ -89,6 +89,15 @@ def test_versions_count_edits():
     assert private.version_of(x) < private.version_of(x.add_(1))
 
 
+def test_a_standalone_tensor_keeps_its_hooks_through_an_edit():
+    x = X.clone().requires_grad_()
+    view = (2 * x).view(-1)
+    out = private.standalone(view)
+    out.register_hook(torch.neg)
+    out.mul_(3).sum().backward()
+    assert private.is_view(view) and not private.is_view(out) and torch.equal(x.grad, -6 * X)
+
+
 def test_sparse_indices():
     unsorted = torch.tensor([[2, 0, 2], [1, 1, 1]])
     assert torch.equal(private.stored_indices(torch.sparse_coo_tensor(unsorted, torch.ones(3))), unsorted)

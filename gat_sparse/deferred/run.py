@@ -22,7 +22,7 @@ from gat_sparse.deferred.steps import Steps, is_plain_sum, obstacle
 from gat_sparse.deferred.value import Deferred
 from gat_sparse.nn.linear import plain_parameters
 from gat_sparse.ops import routing
-from gat_sparse.private import has_hooks, is_observed, is_plumbing, is_transforming
+from gat_sparse.private import has_hooks, is_observed, is_plumbing, is_transforming, standalone
 
 # Below these, the fixed costs of the kernels and of checking the edges outweigh what they save.
 FEWEST_EDGES = {"cpu": 8192, "cuda": 131072}
@@ -221,16 +221,13 @@ class Run:
         except TypeError:  # a form of the operation that the rule does not have
             return None
         out = rule(*operands, **named)
-        if (
-            isinstance(out, Tensor)
-            and id(callee) not in _STEP_RULES
-            and not is_plain_sum(callee)
-            and width(out) > NARROW
-        ):
+        if not isinstance(out, Tensor):
+            return out and Deferred.of(out, self.note)
+        if width(out) > NARROW and not isinstance(rule, MethodType):  # a step's rule gives a row for each node
             self.note("it computes a wide row for each edge")
-        elif isinstance(out, Tensor):
+        else:
             self._report.kernels += 1
-        return Deferred.of(out, self.note) if isinstance(out, Expression) else out
+        return standalone(out)
 
     def _view(self, callee: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Deferred | None:
         deferred, (rest, options) = arguments[0], self._reals(callee, arguments[1:], options)

@@ -95,8 +95,9 @@ class Steps(StandIn):
         edges = self._check(size) if all(type(count) is int for count in size) else None
         if edges is None or edges.topology is None:
             return []
-        private = Edges(*edges.topology.ends(), edges.size, edges.topology)
-        return [End(index, self._run.backend, private) for index in (private.source, private.target)]
+        source, target = edges.topology.ends()
+        private = Edges(source, target, edges.size, edges.topology)
+        return [End(index, self._run.backend, private) for index in (source, target)]
 
     def _defer(self, gather: _Gather) -> Any:
         nodes, node_dim = gather.nodes, self.layer.node_dim

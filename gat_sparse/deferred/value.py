@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gat_sparse.deferred import rules
-from gat_sparse.deferred.expressions import NARROW, Expression, width
+from gat_sparse.deferred.expressions import NARROW, Expression, Rows, width
+from gat_sparse.private import is_view, standalone
 
 
 @dataclass
@@ -26,7 +27,7 @@ class _Storage:
 class Deferred:
     """Has the identity of one tensor. Once that is computed, no rule applies to it any more."""
 
-    def __init__(self, storage: _Storage, shape: torch.Size, is_view: bool = False) -> None:
+    def __init__(self, storage: _Storage, shape: torch.Size, is_a_view: bool) -> None:
         like = storage.expression.like
         self._storage, self.shape, self.ndim, self.dtype, self.device = (
             storage,
@@ -35,12 +36,14 @@ class Deferred:
             like.dtype,
             like.device,
         )
-        self._is_view = is_view
+        self._is_view = is_a_view
         self._tensor: Tensor | None = None
 
     @classmethod
     def of(cls, expression: Expression, on_gather: Callable[[str], None]) -> "Deferred":
-        return cls(_Storage(expression, expression.shape, on_gather, torch.is_grad_enabled()), expression.shape)
+        storage = _Storage(expression, expression.shape, on_gather, torch.is_grad_enabled())
+        # An operation that gives a view of something on the nodes would have given one on the edges.
+        return cls(storage, expression.shape, isinstance(expression, Rows) and is_view(expression.nodes))
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -49,7 +52,7 @@ class Deferred:
         return self.ndim
 
     def view_as_shape(self, shape: torch.Size) -> "Deferred":
-        return Deferred(self._storage, shape, is_view=True)
+        return Deferred(self._storage, shape, is_a_view=True)
 
     def operand(self) -> Expression | Tensor:
         """What a rule is given."""
@@ -63,7 +66,7 @@ class Deferred:
         if self._tensor is None:
             with torch.set_grad_enabled(storage.grad_mode), torch.autocast(self.device.type, enabled=False):
                 if storage.tensor is None:
-                    storage.tensor = storage.expression.reshape(storage.shape).compute().contiguous()
+                    storage.tensor = standalone(storage.expression.reshape(storage.shape).compute().contiguous())
                     if width(self) > NARROW:
                         storage.on_gather(reason)
                 self._tensor = storage.tensor.view(self.shape) if self._is_view else storage.tensor
