@@ -1,6 +1,8 @@
 """Fused attention and its pieces, for people who write their own attention layer."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +18,8 @@ from gat_sparse.ops.attend import attend, check_dropout
 from gat_sparse.scores import Additive, Dot, GATv2, Score
 
 
-def _route(backend: str, edges: Edges, **tensors: Tensor | None) -> str:
-    """The backend for these tensors, once they and the edges are checked."""
+def _route(backend: str, edges: Edges, **tensors: Tensor | None) -> Callable[..., Spec]:
+    """`Spec` with the backend for these tensors, once they and the edges are checked."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     first = next(iter(given.values()))
     for name, tensor in given.items():
@@ -25,9 +27,9 @@ def _route(backend: str, edges: Edges, **tensors: Tensor | None) -> str:
             raise TypeError(f"{name} must be dense and floating-point, not {tensor.dtype}")
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device}, but {next(iter(given))} is on {first.device}")
-    backend = routing.choose(backend, first, edges_obstacle(edges)).backend
-    check_edges(edges, backend, first.device)
-    return backend
+    chosen = routing.choose(backend, first, edges_obstacle(edges)).backend
+    check_edges(edges, chosen, first.device)
+    return functools.partial(Spec, chosen, falls_back=backend == "auto")
 
 
 def _per_edge(name: str, values: Tensor, edges: Edges, heads: int, loops: bool, fill: float) -> Tensor:
@@ -98,9 +100,9 @@ def _attention(
     check_dropout(dropout)
     by_edge = edge_logits is not None or edge_weights is not None
     edges = read_edges(edge_index, sources, query.size(0), as_stored=by_edge)[0]
-    backend = _route(backend, edges, **given, edge_logits=edge_logits, edge_weights=edge_weights)
+    routed = _route(backend, edges, **given, edge_logits=edge_logits, edge_weights=edge_weights)
 
-    spec = Spec(backend, score, heads, channels, float(constant), float(dropout), loops, dtype=value.dtype)
+    spec = routed(score, heads, channels, float(constant), float(dropout), loops, dtype=value.dtype)
     tensors = {"value": value.flatten(1), "key": key.flatten(1), "query": query.flatten(1)}
     if att:
         tensors["att"] = att[0]
@@ -213,8 +215,8 @@ def edge_dot(source_rows: Tensor, target_rows: Tensor, edge_index: Adjacency, *,
     _check_alike(source_rows=source_rows, target_rows=target_rows)
     sources, heads, channels = source_rows.shape
     edges = read_edges(edge_index, sources, target_rows.size(0), as_stored=True)[0]
-    backend = _route(backend, edges, source_rows=source_rows, target_rows=target_rows)
-    spec = Spec(backend, Dot, heads, channels, 1.0, output="edges", softmax=False)
+    routed = _route(backend, edges, source_rows=source_rows, target_rows=target_rows)
+    spec = routed(Dot, heads, channels, 1.0, output="edges", softmax=False)
     return attend(spec, edges, {"key": source_rows.flatten(1), "query": target_rows.flatten(1)})
 
 
@@ -229,7 +231,7 @@ def edge_softmax(
     sources, targets = size if isinstance(size, tuple | list) else (size, size)
     edges = read_edges(edge_index, sources, targets, as_stored=True)[0]
     heads = max(logits.size(1), 1) if logits.dim() > 1 else 1
-    spec = Spec(_route(backend, edges, logits=logits), None, heads, 1, output="edges")
+    spec = _route(backend, edges, logits=logits)(None, heads, 1, output="edges")
     return attend(spec, edges, {"edge_logits": _per_edge("logits", logits, edges, heads, False, 0)}).view_as(logits)
 
 
@@ -243,9 +245,9 @@ def weighted_sum(
     """
     sources, heads, channels = _rows_shape("values", values)
     edges = read_edges(edge_index, sources, targets, as_stored=True)[0]
-    backend = _route(backend, edges, values=values, weights=weights)
+    routed = _route(backend, edges, values=values, weights=weights)
     tensors = {"value": values.flatten(1), "edge_logits": _per_edge("weights", weights, edges, heads, False, 0)}
-    spec = Spec(backend, None, heads, channels, dtype=values.dtype, softmax=False)
+    spec = routed(None, heads, channels, dtype=values.dtype, softmax=False)
     return attend(spec, edges, tensors).unflatten(1, (heads, channels))
 
 

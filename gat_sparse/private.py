@@ -3,8 +3,11 @@
 tests/test_private.py pins the behaviour of each.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -13,9 +16,15 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import GATConv, MessagePassing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Releases.
+
+COMPILES_KERNELS = torch.__version__ >= "2.10"  # earlier compilers cannot trace a layer whole, or tell it from export
+HAS_RESIDUAL = "residual" in inspect.signature(GATConv.__init__).parameters  # from PyG 2.6
+WAITS_FOR_DEVICE = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()  # an operator's tags
 
 # What torch is doing to the current call.
 
@@ -33,7 +42,7 @@ def is_transforming() -> bool:
 def is_recording() -> bool:
     """Whether operations are being recorded into a program that must run without this package."""
     # Under torch.compile, torch 2.11 takes `is_exporting()` to be true, so we read the flag behind it.
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    return (COMPILES_KERNELS and torch.compiler._is_exporting_flag) or torch.jit.is_tracing()
 
 
 def constant_when_compiled(function: _Function) -> _Function:
@@ -123,21 +132,74 @@ def own_parameters(module: Module) -> dict[str, Any]:
     return module._parameters
 
 
-class _Absent:
-    """Hides an inherited attribute."""
+def state_of(module: Module) -> tuple[list[Any], list[Any]]:
+    """Live views of what a call depends on, beyond the module's plain attributes.
 
-    def __get__(self, *_: Any) -> Any:
-        raise AttributeError
+    The first hold its parameters and submodules, and theirs. The others change in length when a hook is
+    registered or removed, or a submodule's `forward` is replaced.
+    """
+    children = [child for child in module._modules.values() if child is not None]
+    members = [module._modules.values(), *(owner._parameters.values() for owner in (module, *children))]
+    hooks = [value for name, value in vars(torch_module).items() if name.startswith("_global_") and "hooks" in name]
+    for owner in (module, *children):
+        hooks += [
+            value
+            for name, value in vars(owner).items()
+            if name.endswith("ward_hooks") or name.endswith("ward_pre_hooks")
+        ]
+    return members, [registry for registry in hooks if isinstance(registry, dict)] + [vars(child) for child in children]
+
+
+def thin_apply(function: Any) -> Callable[[Any, Any], Any]:
+    """`function.apply(first, *tensors)` outside `torch.func`, without torch's Python around it."""
+    apply = super(torch.autograd.Function, function).apply
+    return lambda first, tensors: apply(first, *map(torch._C._functorch.unwrap_if_dead, tensors))
+
+
+class _OwnPropagate:
+    def __get__(self, _: Any, cls: Any) -> Any:
+        return cls.propagate
+
+
+@contextlib.contextmanager
+def _as_if_generated(layer: Any) -> Iterator[None]:
+    """PyG 2.5 generates code in the constructor, unless the steps look as if that had been done."""
+    stand_in = SimpleNamespace(__module__=f"{layer.__module__}_{type(layer).__name__}")
+    layer.__dict__.update(propagate=stand_in, edge_updater=stand_in)
+    yield
+    del layer.__dict__["propagate"], layer.__dict__["edge_updater"]
+
+
+def _unpin(layer: Any) -> None:
+    """PyG leaves its own `propagate` on a layer that has been explained."""
+    pinned = getattr(layer.__dict__.get("propagate"), "__func__", None)
+    if pinned in (type(layer).propagate, MessagePassing.propagate) or getattr(pinned, "__module__", "").endswith(
+        "_propagate"
+    ):
+        del layer.propagate
 
 
 class GeneralMessagePassing(MessagePassing):
     """Keeps the general `propagate`. PyG generates one for each class, which in a subclass ignores explainers."""
 
     propagate = MessagePassing.propagate
-    _orig_propagate = _jinja_propagate = _Absent()  # PyG would pin these on a layer that is explained
+    _orig_propagate = _jinja_propagate = _OwnPropagate()
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        with _as_if_generated(self):
+            super().__init__(*arguments, **options)
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         pass
+
+    @property
+    def explain(self) -> bool | None:
+        return self._explain
+
+    @explain.setter
+    def explain(self, explain: bool | None) -> None:
+        MessagePassing.explain.fset(self, explain)
+        _unpin(self)
 
     def edge_updater(self, edge_index: Any, size: Any = None, **kwargs: Any) -> Tensor:
         """As in the generated code, `size` counts, and hooks get the arguments of `edge_update`."""
@@ -182,11 +244,10 @@ class GeneralMessagePassing(MessagePassing):
 
 def inspect_steps(layer: Any) -> None:
     """Makes a layer forget what `MessagePassing` recorded about the steps of another class or release."""
-    pinned = getattr(layer.__dict__.get("propagate"), "__func__", None)
-    if pinned is MessagePassing.propagate or getattr(pinned, "__module__", "").endswith("_propagate"):
-        del layer.propagate
+    _unpin(layer)
     blank = MessagePassing.__new__(type(layer))
-    MessagePassing.__init__(blank)
+    with _as_if_generated(blank):
+        MessagePassing.__init__(blank)
     blank.explain = layer.explain
     for name in ("inspector", "_user_args", "_fused_user_args", "_edge_user_args"):
         setattr(layer, name, getattr(blank, name))

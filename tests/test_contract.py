@@ -19,7 +19,19 @@ import gat_sparse
 from gat_sparse import GATConv, Graph, attention_per_edge
 from gat_sparse.backends.numba import memory
 from tests.conftest import Target
-from tests.support import FEATURES, NODES, assert_close, assert_matches, leaves, make_pair, outcome, place, small_graph
+from tests.support import (
+    FEATURES,
+    NODES,
+    RESIDUAL,
+    assert_close,
+    assert_matches,
+    leaves,
+    make_pair,
+    needs_pyg_2_6,
+    outcome,
+    place,
+    small_graph,
+)
 
 AUTO = Target("auto", "cpu")
 
@@ -40,7 +52,7 @@ def test_signatures(layer):
 @pytest.mark.parametrize("in_channels", [5, (5, 6)])
 @pytest.mark.parametrize("rich", [False, True])
 def test_a_seed_gives_pygs_parameters_in_pygs_order(layer, in_channels, rich):
-    extra = {"beta": True} if layer == "TransformerConv" else {"residual": True}
+    extra = {"beta": True} if layer == "TransformerConv" else RESIDUAL
     options = {"heads": 3, "edge_dim": 2, "concat": False, **extra} if rich else {"bias": False}
     made = []
     for package in (gat_sparse, pyg):
@@ -188,6 +200,7 @@ def test_hooks_run_and_take_effect(layer, hook):
     assert pair[0].choose_backend(arguments[0]).backend == "numba"
 
 
+@needs_pyg_2_6
 def test_overridden_steps_are_used():
     class Steps:
         def message(self, x_j, alpha):
@@ -301,7 +314,7 @@ def test_a_model_that_branches_on_the_class_keeps_its_edge_features(layer):
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 @pytest.mark.parametrize("in_channels", [-1, (-1, -1)])
 def test_a_seed_gives_pygs_weights_in_a_stack_of_lazy_layers(layer, in_channels, dropout, target):
-    options = {"beta": True} if layer == "TransformerConv" else {"residual": True}
+    options = {"beta": True} if layer == "TransformerConv" else RESIDUAL
     options |= {"heads": 2, "edge_dim": -1, "dropout": dropout}
     arguments, states = [part.to(target.device) for part in inputs(3)], []
     for package, backend in ((gat_sparse, {"backend": target.backend}), (pyg, {})):
@@ -326,7 +339,9 @@ def test_integer_edge_features_equal_their_floats(layer, target):
 def test_edge_attr_beside_a_sparse_adjacency_equals_the_call_with_edge_index(layer, attention, target):
     ours, theirs = make_pair(layer, target, edge_dim=3)
     x, edge_index, edge_attr = inputs(3)
-    data = ToSparseTensor(remove_edge_index=False)(Data(x, *coalesce(edge_index, edge_attr)))
+    data = Data(x, *coalesce(edge_index, edge_attr))
+    data = ToSparseTensor(remove_edge_index=False, layout=torch.sparse_csr)(data)
+    data.edge_index = data.edge_index.as_subclass(torch.Tensor)
     adjacency = data.adj_t.to(target.device)
     found = outcome(
         ours,
@@ -380,10 +395,65 @@ def test_a_training_step_on_a_new_graph_is_short(layer, monkeypatch):
         return trace
 
     for tracer in (None, trace):
-        edge_index, grad, earlier = torch.randint(25, (2, 54)), torch.randn(25, 8), sys.gettrace()
+        edge_index, earlier = torch.randint(25, (2, 54)), sys.gettrace()
         sys.settrace(tracer)
         try:
-            conv(x, edge_index).backward(grad)
+            conv(x, edge_index).sum().backward()
         finally:
             sys.settrace(earlier)
     assert 0 < count[0] <= 2500
+
+
+EDITS = {
+    "attribute": lambda conv: (
+        setattr(conv, "concat", False) or setattr(conv, "bias", None) or setattr(conv, "root_weight", False)
+    ),
+    "submodule": lambda conv: [
+        setattr(conv, name, copy.deepcopy(conv.get_submodule(name)).apply(halve)) for name in linears(conv)
+    ],
+    "parameter": lambda conv: [
+        setattr(lin, "weight", torch.nn.Parameter(lin.weight.cos())) for lin in linears(conv).values()
+    ],
+    "hook": lambda conv: [lin.register_forward_hook(lambda _m, _i, out: out.sin()) for lin in linears(conv).values()],
+    "forward": lambda conv: [
+        setattr(lin, "forward", lambda x, w=lin.weight: (x @ w.t()).sin()) for lin in linears(conv).values()
+    ],
+    "step hook": lambda conv: conv.register_message_forward_hook(lambda _m, _i, out: out.sin()),
+    "step": lambda conv: setattr(conv, "update", lambda inputs: inputs.sin()),
+    "flow": lambda conv: setattr(conv, "flow", "target_to_source"),
+    "dropout": lambda conv: setattr(conv, "dropout", 1.0),
+    "dtype": lambda conv: conv.float(),
+    "frozen": lambda conv: conv.requires_grad_(False),
+}
+
+
+def linears(conv):
+    return {name: module for name, module in conv.named_children() if name.startswith("lin")}
+
+
+def halve(linear):
+    linear.weight.data /= 2
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_edits_between_calls_take_effect(layer, edit):
+    pair, arguments = make_pair(layer, AUTO), inputs()
+    for _ in range(2):
+        assert_matches(*pair, *arguments)
+    assert pair[0]._shortcut is not None
+    for conv in pair:
+        EDITS[edit](conv)
+    for _ in range(2):
+        assert_matches(*pair, *arguments)
+
+
+def test_global_hooks_and_copies_between_calls_take_effect(layer):
+    pair, arguments = make_pair(layer, AUTO), inputs()
+    assert_matches(*pair, *arguments)
+    with torch.nn.modules.module.register_module_forward_hook(lambda _m, _i, out: out.sin() if out.dim() == 2 else out):
+        assert_matches(*pair, *arguments)
+    assert_matches(*pair, *arguments)
+    replicas = [conv._replicate_for_data_parallel() for conv in pair]
+    for replica, conv in zip(replicas, pair, strict=True):
+        replica._parameters = {name: None if p is None else p.sin() for name, p in conv._parameters.items()}
+    assert_close(*(replica(arguments[0].double(), arguments[1]) for replica in replicas))

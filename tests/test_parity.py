@@ -10,6 +10,7 @@ from tests.oracle import dense_layer
 from tests.support import (
     FEATURES,
     NODES,
+    RESIDUAL,
     assert_close,
     assert_matches,
     awkward_graph,
@@ -36,8 +37,8 @@ LOOP_OPTIONS = [
     {"add_self_loops": False, "edge_dim": 3, "flow": "target_to_source"},
     {"negative_slope": 0.0},
     {"negative_slope": -1.5},
-    {"residual": True},
-    {"residual": True, "concat": False},
+    RESIDUAL,
+    RESIDUAL | {"concat": False},
     *({"edge_dim": 3, "fill_value": fill} for fill in (0.5, "add", "max", "min", torch.tensor([1.0, 2.0, -1.0]))),
 ]
 OPTIONS = {
@@ -73,14 +74,14 @@ def test_dense_formula(layer, edge_dim, target):
 def test_any_shape(layer, heads, channels, fused):
     edge_dim = 2 if heads in (3, 6) else None
     pair = make_pair(layer, fused, FEATURES, channels, torch.float32, heads=heads, edge_dim=edge_dim)
-    assert_matches(*pair, *inputs(edge_dim, 10, hub=15) if fused.interpreted else inputs(edge_dim))
+    assert_matches(*pair, *inputs(edge_dim))
 
 
 @pytest.mark.parametrize("edge_dim", [None, 3])
 @pytest.mark.parametrize(("sources", "targets"), [(24, 10), (10, 24)])
 def test_bipartite(layer, sources, targets, edge_dim, target):
     # PyG cannot fill loops by reduction when there are more targets: test_contract.py covers that.
-    options = {"fill_value": 0.5, "residual": True} if layer != "TransformerConv" else {}
+    options = RESIDUAL | {"fill_value": 0.5} if layer != "TransformerConv" else {}
     pair = make_pair(layer, target, (FEATURES, FEATURES + 1), edge_dim=edge_dim, **options)
     assert_matches(*pair, *inputs(edge_dim, sources, targets), return_attention_weights=True)
 
@@ -182,8 +183,6 @@ def test_gradcheck(layer, backend, edge_dim, dropout):
 @pytest.mark.parametrize("edge_dim", [None, 3])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_types_are_as_close_as_pygs(layer, dtype, edge_dim, target):
-    if target.interpreted and dtype == torch.bfloat16:
-        pytest.skip("Triton's interpreter rounds bf16 wrongly")
     ours, exact = make_pair(layer, target, dtype=dtype, edge_dim=edge_dim)
     exact.load_state_dict(ours.state_dict())
     x, edge_index, edge_attr = inputs(edge_dim)
@@ -212,3 +211,12 @@ def test_results_repeat_bit_for_bit(layer, attention, fused):
             "lin"
         ):  # torch's products split by thread
             assert all(torch.equal(value, run[name]) for run in runs[1:]), name
+
+
+@pytest.mark.parametrize("attention", [None, True])
+@pytest.mark.parametrize(("heads", "channels", "edge_dim"), [(4, 32, 64), (3, 5, 101), (12, 2, 17)])
+def test_wide_edge_features(layer, heads, channels, edge_dim, attention, fused):
+    if fused.simulated and (heads != 4 or attention):
+        pytest.skip("each variant takes seconds to compile")
+    pair = make_pair(layer, fused, FEATURES, channels, heads=heads, edge_dim=edge_dim)
+    assert_matches(*pair, *inputs(edge_dim), return_attention_weights=attention)

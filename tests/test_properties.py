@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support import FEATURES, assert_close, make_pair, outcome
+from tests.support import FEATURES, RESIDUAL, assert_close, make_pair, outcome
 
 FAULTS = [None] * 6 + ["negative", "too large", "attr rows", "float index", "transposed"]
 
@@ -32,7 +32,7 @@ def problems(draw):
             st.fixed_dictionaries(
                 {
                     "add_self_loops": st.booleans(),
-                    "residual": st.booleans(),
+                    **{name: st.booleans() for name in RESIDUAL},
                     "negative_slope": st.floats(-1, 2, width=16),
                 }
             )
@@ -72,7 +72,7 @@ def check(layer, target, problem):
 
 @pytest.mark.usefixtures("short_chunks")
 def test_matches_pyg_or_raises(layer, target):
-    examples = 10 if target.interpreted else 8 if target == ("triton", "cuda") else 80
+    examples = 8 if target.backend == "triton" else 80
     rules = settings(
         max_examples=examples, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )

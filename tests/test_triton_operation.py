@@ -62,7 +62,7 @@ def both(gpu, spec, index, size, tensors, frozen=()):
 
     torch.manual_seed(1)
     ones = torch.ones(index.size(1) + min(size), spec.heads, device=gpu.device)[: None if spec.loops else index.size(1)]
-    kept = backends.load("triton").dropout(ones, draw_seed(ones.device), spec.dropout).cpu()
+    kept = backends.load("triton").dropout(ones, draw_seed(ones.device), spec.dropout, spec.heads).cpu()
     torch.manual_seed(1)
     found = run(ours, gpu.device, None)
     return found, run(lambda edges, given: reference.attend(spec, edges, given, kept), "cpu", torch.float64)
@@ -79,6 +79,7 @@ CASES = [
     (None, f"value edge_logits {FEATURES}", {"edge_in_message": True, "loops": True, "fill": "mean"}),
     (Additive, "key query edge edge_logits", {"output": "edges", "dropout": 0.3, "size": (NODES, 10)}),
     (Additive, "value att_source att_target", {"output": "edges", "softmax": False}),
+    (Additive, "value att_source query", {"output": "edges"}),
     (Additive, "value key att_target edge", {"softmax": False, "loops": True, "dropout": 0.3}),
     (Additive, "value! key! query", {}),
     (Additive, "value! att_source! att_target bias!", {"loops": True}),

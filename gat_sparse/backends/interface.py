@@ -50,6 +50,7 @@ class Spec(NamedTuple):
     constant: the score's. No kernel is compiled for its value, or for that of `dropout`.
     fill: "add" or "mean" of a node's incoming features gives those of its new loop.
     dtype: of the output; by default that of the nodes' operands and the parameters.
+    falls_back: whether the reference takes over from a kernel that cannot be built. Backends ignore it.
     """
 
     backend: str
@@ -64,6 +65,7 @@ class Spec(NamedTuple):
     edge_in_message: bool = False
     dtype: torch.dtype | None = None
     softmax: bool = True
+    falls_back: bool = False
 
 
 class Operand(NamedTuple):
@@ -118,8 +120,8 @@ class FusedBackend(Protocol):
     def group(self, index: Tensor, end: int, rows: int, loops: int) -> tuple[Tensor, ...]:
         """The backend's CSR of such a copy, stably sorted by `index[end]`. New `loops` replace the given ones."""
 
-    def dropout(self, values: Tensor, seed: Tensor, rate: float) -> Tensor:
-        """Contiguous [rows, columns] times the dropout factors of as many edges and heads."""
+    def dropout(self, values: Tensor, seed: Tensor, rate: float, columns: int) -> Tensor:
+        """Contiguous values, with number k times the factor of edge id k // columns and head k % columns."""
 
 
 def sum_dtype(dtype: torch.dtype | None) -> torch.dtype:

@@ -131,7 +131,7 @@ class Steps(StandIn):
         # The kernel gives zero where all of a node's logits are -inf, and PyG gives NaN.
         if not (rules.is_plain(logits) and logits.device == index.device and rules.is_finite(logits)):
             return None
-        spec = Spec(self._run.backend, None, width(src), 1, output="edges")
+        spec = Spec(self._run.backend, None, width(src), 1, output="edges", falls_back=True)
         return attend(spec, edges, {"edge_logits": logits.reshape(len(index), -1)}).view(src.shape)
 
     def softmax_by(self, logits: Any, index: Any, size: Any) -> Any:
@@ -147,7 +147,7 @@ class Steps(StandIn):
             return None
         weights = inner.weights if isinstance(inner, Weighted) else rows.nodes.new_ones(len(index))
         heads = width(weights)
-        spec = Spec(self._run.backend, None, heads, width(rows) // heads, softmax=False)
+        spec = Spec(self._run.backend, None, heads, width(rows) // heads, softmax=False, falls_back=True)
         tensors = {"value": rows.nodes.reshape(len(rows.nodes), -1), "edge_logits": weights.reshape(-1, heads)}
         return attend(spec, edges, tensors).view(torch.Size([edges.size[1], *src.shape[1:]]))
 

@@ -9,6 +9,7 @@ from torch_geometric.nn.aggr import SumAggregation
 
 from gat_sparse.deferred.forward import attach, is_attached
 from gat_sparse.nn.base import AttentionConv
+from gat_sparse.nn.dropout import adopt_dropout
 from gat_sparse.nn.gat_conv import GATConv
 from gat_sparse.nn.gatv2_conv import GATv2Conv
 from gat_sparse.nn.transformer_conv import TransformerConv
@@ -46,6 +47,8 @@ def convert(model: Model, backend: str = "auto") -> Model:
     check_backend(backend)
     found = False
     for module in model.modules():
+        if isinstance(module, pyg.GAT):
+            adopt_dropout(module, backend)
         if type(module) in _REPLACEMENTS:
             adopt(module, backend)
         elif not isinstance(module, AttentionConv):

@@ -40,8 +40,6 @@ class GATConv(LoopedConv, pyg.GATConv):
         **kwargs: for `MessagePassing`.
     """
 
-    _upgrade_state = upgrade_gat_conv
-
     def forward(
         self,
         x: Features,
@@ -60,11 +58,13 @@ class GATConv(LoopedConv, pyg.GATConv):
             out: `[targets, heads * out_channels]`, or `[targets, out_channels]` without `concat`.
             attention: `[edges, heads]`.
         """
+        if (out := self._repeat(x, edge_index, edge_attr, size, return_attention_weights)) is not None:
+            return out
         call = Call(self, x, edge_index, edge_attr, size, return_attention_weights, self.add_self_loops)
         tensors, lin = call.tensors, self.lin
         lin_src, lin_dst = (self.lin_src, self.lin_dst) if lin is None else (lin, lin)
         one_projection = lin is not None and isinstance(x, Tensor)
-        call.add_root(self.res)
+        call.add_root(getattr(self, "res", None))
         call.project("value", lin_src, call.x_src)
 
         if call.backend == "scatter":
@@ -94,6 +94,9 @@ class GATConv(LoopedConv, pyg.GATConv):
             alpha_j = alpha_j + edge_scores(self.lin_edge, edge_attr, self.att_edge, self.heads, self.out_channels)
         logits = logits_of(Additive, alpha_j, 0 if alpha_i is None else alpha_i, None, self.negative_slope)
         return self._normalise(logits, index, dim_size)
+
+    def _upgrade_state(self, state_dict: dict[str, Any], prefix: str) -> None:
+        upgrade_gat_conv(self, state_dict, prefix)
 
     def _unprojected_edge_attr(self) -> str | None:
         self._warn_once("edge_attr was given to a layer made without edge_dim, which ignores it, as PyG's does")

@@ -22,7 +22,7 @@ def attend(spec: Spec, edges: Edges, tensors: Mapping[str, Tensor], kept: Tensor
     found: dict[str, Any] = dict(tensors)
     for role, end in ROLES.items():
         if f"{role}_weight" in found:
-            x, weight = found.get(end, found.get("x_source")), found[f"{role}_weight"]
+            x, weight = found[end if end in found else "x_source"], found[f"{role}_weight"]
             scatter.check_linear(x, weight, "x")
             found[role] = F.linear(x, weight, found.get(f"{role}_bias"))
     found = {name: scatter.widen(tensor) for name, tensor in found.items()}
@@ -76,16 +76,21 @@ def is_needed(grad: Tensor) -> bool:
     return torch.is_grad_enabled() or is_transforming() or type(grad) not in ORDINARY or is_batched_gradient(grad)
 
 
+def dropout_factors(spec: Spec, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """Those of a fused call, by edge id."""
+    if "seed" not in tensors:
+        return None
+    slots = topology.edges + (min(topology.size) if spec.loops else 0)
+    with outside_transforms():
+        ones = tensors["seed"].new_ones((slots, spec.heads), dtype=sum_dtype(spec.dtype))
+        return backends.load(spec.backend).dropout(ones, tensors["seed"], spec.dropout, spec.heads)
+
+
 def gradients(
     spec: Spec, topology: Topology, tensors: Mapping[str, Tensor], wanted: Sequence[str], grad: Tensor
 ) -> dict[str, Tensor]:
     """Those of a fused call, under the dropout mask that it drew."""
-    edges, kept = Edges(*topology.ends(), topology.size), None
-    if "seed" in tensors:
-        slots = topology.edges + (min(topology.size) if spec.loops else 0)
-        with outside_transforms():
-            ones = tensors["seed"].new_ones((slots, spec.heads), dtype=sum_dtype(spec.dtype))
-            kept = backends.load(spec.backend).dropout(ones, tensors["seed"], spec.dropout)
+    edges, kept = Edges(*topology.ends(), topology.size), dropout_factors(spec, topology, tensors)
 
     def run(fresh: dict[str, Tensor]) -> Tensor:
         return attend(spec, edges, {**tensors, **fresh}, kept)

@@ -18,7 +18,7 @@ from gat_sparse.backends.triton.edge import (
     recompute_weight,
     score_edge,
 )
-from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, store_partial, take_step
+from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, longest, store_partial, take_step
 from gat_sparse.backends.triton.tiles import (
     Tile,
     load,
@@ -58,7 +58,7 @@ def _load_grad(tensors: Tile, target: Tile, live: Tile, config: tl.constexpr) ->
 @triton.jit(do_not_specialize=["rows"])
 def backward_preprocess(tensors: Tile, rows: Tile, config: tl.constexpr, bias_share: tl.constexpr) -> None:
     """Puts what an edge needs of its target in `summary`, and takes the gradients that need no walk."""
-    call, d_bias = begin(tensors, 0, 0.0, 0, 0.0, config), zeros(config.message_channels, config)
+    call, d_bias = begin(tensors, 0, 0, 0.0, 0, 0.0, config), zeros(config.message_channels, config)
     block = tl.program_id(0).to(tl.int64)
     while block * config.tile_rows < rows:
         row = row_lanes(block, config)
@@ -125,7 +125,7 @@ def _differentiate(
     d_query, d_att = d_key, d_key
     if config.score is not None:
         d_key, d_query, d_att = config.score.derivative(
-            d_logit, key, query, call[ATT], call[CONSTANT], tl.constexpr(config.score)
+            d_logit, key, query, call[ATT], call[CONSTANT], config.score.ops
         )
     if tensors.d_edge is not None:
         d_edge = d_key
@@ -157,12 +157,13 @@ def _finish_source(tensors: Tile, row: Tile, exists: Tile, value: Tile, sums: Ti
     return d_att, d_att_target
 
 
-@triton.jit(do_not_specialize=["rows", "tails", "edges", "threshold"])
+@triton.jit(do_not_specialize=["rows", "tails", "edges", "features", "threshold"])
 def backpropagate(
     tensors: Tile,
     rows: Tile,
     tails: Tile,
     edges: Tile,
+    features: Tile,
     constant: Tile,
     threshold: Tile,
     kept_scale: Tile,
@@ -184,7 +185,7 @@ def backpropagate(
     blocks = tl.where(tails != 0, tl.num_programs(0), (rows.to(tl.int64) + config.tile_rows - 1) // config.tile_rows)
     while block < blocks:
         row, exists, start, length, tail = find_splits(tensors, block, rows, tails, config)
-        call = begin(tensors, edges, constant, threshold, kept_scale, config)  # anew, to keep registers free
+        call = begin(tensors, edges, features, constant, threshold, kept_scale, config)  # anew, to keep registers free
         # An empty row reads as zero, so that nothing infinite in it meets the zeros of masked-off edges.
         if by_source:
             own = load_source(tensors, call, row, exists if tensors.att_target is not None else length > 0, config)
@@ -192,13 +193,15 @@ def backpropagate(
             own = _load_target(tensors, call, row, length > 0, config)
         d_value, d_own = zeros(config.channels, config), zeros(config.score_channels, config)
 
-        step, steps, ahead = 0, tl.max(length), load_entries(tensors, start, length, 0, config)
-        while step < steps:
+        ahead = load_entries(tensors, start, length, 0, config)
+        for step in range(0, longest(length), config.unroll):
             taken, ahead = take_step(tensors, ahead, start, length, step, config)
-            if by_source:
-                others = [_load_target(tensors, call, edge[0], edge[2], config) for edge in taken]
-            else:
-                others = [load_source(tensors, call, edge[0], edge[2], config) for edge in taken]
+            others = ()
+            for k in tl.static_range(len(taken)):
+                if by_source:
+                    others += (_load_target(tensors, call, taken[k][0], taken[k][2], config),)
+                else:
+                    others += (load_source(tensors, call, taken[k][0], taken[k][2], config),)
             terms = load_edge_terms(tensors, call, taken, config)
             for k in tl.static_range(len(taken)):
                 edge = taken[k]
@@ -219,7 +222,6 @@ def backpropagate(
                     d_value = tl.fma(weight, target[1], d_value)
                 if sums_att:
                     d_att += d_att_term
-            step += config.unroll
 
         if tails:
             if tensors.d_value is not None:
@@ -229,14 +231,12 @@ def backpropagate(
             if sums_att:
                 store_partial(tensors, start, exists, d_att, D_ATT, config.channels, config)
         else:
-            slot = start + length
-            while tl.max(tail) > 0:
-                d_value += load_partial(tensors, slot, tail > 0, D_VALUE, config.channels, config)
-                d_own += load_partial(tensors, slot, tail > 0, D_OWN, config.score_channels, config)
+            for done in range(0, longest(tail), config.chunk):
+                slot, live = start + length + done, tail > done
+                d_value += load_partial(tensors, slot, live, D_VALUE, config.channels, config)
+                d_own += load_partial(tensors, slot, live, D_OWN, config.score_channels, config)
                 if sums_att:
-                    d_att += load_partial(tensors, slot, tail > 0, D_ATT, config.channels, config)
-                slot += tl.minimum(tail, config.chunk)
-                tail -= tl.minimum(tail, config.chunk)
+                    d_att += load_partial(tensors, slot, live, D_ATT, config.channels, config)
             if by_source:
                 sums = d_value, d_own, d_att, d_att_target
                 d_att, d_att_target = _finish_source(tensors, row, exists, own[1], sums, config)
@@ -249,20 +249,21 @@ def backpropagate(
         _store_share(tensors, att_target_share, d_att_target, config)
 
 
-@triton.jit(do_not_specialize=["first", "stop", "flipped", "edges", "threshold"])
+@triton.jit(do_not_specialize=["first", "stop", "flipped", "edges", "features", "threshold"])
 def edge_gradients(
     tensors: Tile,
     first: Tile,
     stop: Tile,
     flipped: Tile,
     edges: Tile,
+    features: Tile,
     constant: Tile,
     threshold: Tile,
     kept_scale: Tile,
     config: tl.constexpr,
 ) -> None:
     """The edges' own gradients for a range of ids, of which `first` goes to row 0."""
-    call = begin(tensors, edges, constant, threshold, kept_scale, config)
+    call = begin(tensors, edges, features, constant, threshold, kept_scale, config)
     edge, node, exists = edges_by_id(tensors, call, first, stop, flipped, config)
     source = load_source(tensors, call, edge[0], edge[2], config)
     target = _load_target(tensors, call, node, edge[2], config)

@@ -6,6 +6,7 @@ import triton.language as tl
 from gat_sparse.backends.triton.edge import (
     ATT,
     CONSTANT,
+    EDGES,
     begin,
     edges_by_id,
     exp,
@@ -15,7 +16,7 @@ from gat_sparse.backends.triton.edge import (
     recompute_weight,
     score_edge,
 )
-from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, store_partial, take_step
+from gat_sparse.backends.triton.splits import find_splits, load_entries, load_partial, longest, store_partial, take_step
 from gat_sparse.backends.triton.tiles import Tile, load, load_pair, load_parameter, store, store_pair, zeros
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # finite, so a row of -inf logits gets weights of zero
@@ -52,14 +53,17 @@ def _absorb(state: Tile, terms: Tile, config: tl.constexpr) -> Tile:
 def _term_of_edge(
     tensors: Tile, call: Tile, edge: Tile, term: Tile, source: Tile, query: Tile, config: tl.constexpr
 ) -> Tile:
+    if tensors.messages is not None:  # new loops have none
+        edge = edge[0], edge[1], edge[2] & (edge[1] < call[EDGES])
     logit, key, message, kept = score_edge(tensors, call, edge, term, source, query, config)
     if tensors.messages is not None:
         message = load(tensors.messages, edge[1], edge[2], 1, config)
+    elif config.output == "edges":  # only `stats` are wanted
+        message = zeros(1, config)
     slope = 0.0
     if tensors.dout_dscore is not None:
-        slope = config.score.derivative(
-            zeros(1, config) + 1, key, query, call[ATT], call[CONSTANT], tl.constexpr(config.score)
-        )[1]
+        ones = zeros(1, config) + 1
+        slope = config.score.derivative(ones, key, query, call[ATT], call[CONSTANT], config.score.ops)[1]
     factor = kept
     if not config.softmax:
         factor = kept * logit
@@ -110,60 +114,58 @@ def _finish(tensors: Tile, row: Tile, exists: Tile, is_empty: Tile, state: Tile,
         store(tensors.result, row, exists, out, config.message_channels, config)
 
 
-@triton.jit(do_not_specialize=["rows", "tails", "edges", "threshold"])
+@triton.jit(do_not_specialize=["rows", "tails", "edges", "features", "threshold"])
 def aggregate(
     tensors: Tile,
     rows: Tile,
     tails: Tile,
     edges: Tile,
+    features: Tile,
     constant: Tile,
     threshold: Tile,
     kept_scale: Tile,
     config: tl.constexpr,
 ) -> None:
-    """Sums weighted messages by target. They come from the values, or from `messages`, which has one an edge and head."""
-    call = begin(tensors, edges, constant, threshold, kept_scale, config)
+    """Sums weighted messages by target. They come from the values, or from `messages`: [edges, heads]."""
+    call = begin(tensors, edges, features, constant, threshold, kept_scale, config)
     row, exists, start, length, tail = find_splits(tensors, tl.program_id(0), rows, tails, config)
     query = load_query(tensors, call, row, length > 0, config)
     sums, row_sums = zeros(1, config), zeros(config.message_channels, config)
     state = sums + LOWEST, sums, row_sums, sums, row_sums
 
-    step, steps, ahead = 0, tl.max(length), load_entries(tensors, start, length, 0, config)
-    while step < steps:
+    ahead = load_entries(tensors, start, length, 0, config)
+    for step in range(0, longest(length), config.unroll):
         taken, ahead = take_step(tensors, ahead, start, length, step, config)
-        if tensors.messages is not None:  # new loops have none
-            taken = [(edge[0], edge[1], edge[2] & (edge[1] < edges)) for edge in taken]
-        sources = [load_source(tensors, call, edge[0], edge[2], config) for edge in taken]
+        sources = ()
+        for k in tl.static_range(len(taken)):
+            sources += (load_source(tensors, call, taken[k][0], taken[k][2], config),)
         edge_terms, terms = load_edge_terms(tensors, call, taken, config), ()
         for k in tl.static_range(len(taken)):
             terms += (_term_of_edge(tensors, call, taken[k], edge_terms[k], sources[k], query, config),)
         state = _absorb(state, terms, config)
-        step += config.unroll
 
     if tails:
         _store_split(tensors, start, exists, state, config)
     else:
-        slot = start + length
-        while tl.max(tail) > 0:
-            state = _absorb(state, (_term_of_split(tensors, slot, tail > 0, config),), config)
-            slot += tl.minimum(tail, config.chunk)
-            tail -= tl.minimum(tail, config.chunk)
+        for done in range(0, longest(tail), config.chunk):
+            state = _absorb(state, (_term_of_split(tensors, start + length + done, tail > done, config),), config)
         _finish(tensors, row, exists, length == 0, state, config)
 
 
-@triton.jit(do_not_specialize=["first", "stop", "flipped", "edges", "threshold"])
+@triton.jit(do_not_specialize=["first", "stop", "flipped", "edges", "features", "threshold"])
 def attention_weights(
     tensors: Tile,
     first: Tile,
     stop: Tile,
     flipped: Tile,
     edges: Tile,
+    features: Tile,
     constant: Tile,
     threshold: Tile,
     kept_scale: Tile,
     config: tl.constexpr,
 ) -> None:
-    call = begin(tensors, edges, constant, threshold, kept_scale, config)
+    call = begin(tensors, edges, features, constant, threshold, kept_scale, config)
     edge, target, _exists = edges_by_id(tensors, call, first, stop, flipped, config)
     node, edge_id, live = edge
     source, query = load_source(tensors, call, node, live, config), load_query(tensors, call, target, live, config)

@@ -54,14 +54,16 @@ def launch(
         compiled = _built[variant] = build(kernel, arguments, warps, registers)
     addresses = tuple([None if tensor is None else tensor.data_ptr() for tensor in tensors])
     stream = private.current_stream_handle(device)
-    compiled[*grid, 1](*((addresses,) if is_named else addresses), *numbers, *constants, stream=stream)
+    compiled[(*grid, 1)](*((addresses,) if is_named else addresses), *numbers, *constants, stream=stream)
 
 
 def build(kernel: Any, arguments: tuple[Any, ...], warps: int, registers: int | None) -> Any:
     """Compiles and loads a variant."""
     try:
         # Left to fuse multiplies and adds itself, the compiler rounds one logit differently in each kernel.
-        compiled = kernel.warmup(*arguments, grid=(1,), num_warps=warps, enable_fp_fusion=False, maxnreg=registers)
+        compiled = kernel.warmup(
+            *arguments, grid=(1,), num_warps=warps, enable_fp_fusion=False, sanitize_overflow=False, maxnreg=registers
+        )
         if hasattr(compiled, "result"):  # a future, under `triton.AsyncCompileMode`
             compiled = compiled.result()
         compiled[1, 1, 1]  # loads it
