@@ -228,7 +228,7 @@ def edge_softmax(
     A logit of `-inf` masks its edge, and a target with only masked edges gives them all zero. `size` is the
     number of nodes, or `(sources, targets)`, and is needed only with a plain `edge_index`.
     """
-    sources, targets = size if isinstance(size, tuple | list) else (size, size)
+    sources, targets = size if isinstance(size, (tuple, list)) else (size, size)
     edges = read_edges(edge_index, sources, targets, as_stored=True)[0]
     heads = max(logits.size(1), 1) if logits.dim() > 1 else 1
     spec = _route(backend, edges, logits=logits)(None, heads, 1, output="edges")

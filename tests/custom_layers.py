@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.nn import MessagePassing
+from torch_geometric.typing import OptTensor
 from torch_geometric.utils import scatter, softmax
 
 HEADS, CHANNELS = 2, 10
@@ -23,6 +24,12 @@ class Doubled(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return 2 * grad
+
+
+def hook(tensor):
+    """Reading `grad_fn` first keeps torch from crashing on a view whose base has been edited."""
+    if tensor.grad_fn is not None:
+        tensor.register_hook(torch.neg)
 
 
 class Base(MessagePassing):
@@ -79,7 +86,7 @@ class Concatenated(Base):
 
 
 class Dynamic(Base):
-    def message(self, x_i, x_j, index, ptr, size_i):
+    def message(self, x_i, x_j, index, ptr: OptTensor, size_i):
         both = x_i + x_j
         both = self.act(both)
         return x_j * softmax((both * self.att).sum(-1), index, ptr, size_i)[:, :, None]
@@ -192,4 +199,4 @@ TRAPS = [
     Indexes,
     MasksEverything,
 ]
-__all__ = ["Base", "Doubled", "F", "checkpoint", "softmax", "torch"]  # for generated layers
+__all__ = ["Base", "Doubled", "F", "checkpoint", "hook", "softmax", "torch"]  # for generated layers

@@ -201,6 +201,6 @@ def test_a_stand_in_sees_every_gather_and_step(general):
 
 
 def test_a_layer_with_its_own_plumbing_is_known():
-    own = type("Own", (pyg.AGNNConv,), {"_lift": lambda *_: None, "__module__": __name__})
+    own = type("Own", (pyg.AGNNConv,), {"_lift": lambda *_: None, "__module__": pyg.AGNNConv.__module__})
     assert private.own_plumbing(own()) and not private.own_plumbing(pyg.AGNNConv())
     assert not private.own_plumbing(GATConv(2, 2))

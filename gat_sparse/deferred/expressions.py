@@ -107,7 +107,9 @@ class _Pair(_OfRows):
         if edges is None or edges is not query.end.edges or key.end is query.end:
             edges = Edges(key.end.index.long(), query.end.index.long(), (len(key.nodes), len(query.nodes)))
             check_edges(edges, backend, key.nodes.device)
-        spec = Spec(backend, score, heads, width(self) // heads, constant, output="edges", softmax=softmax, falls_back=True)
+        spec = Spec(
+            backend, score, heads, width(self) // heads, constant, output="edges", softmax=softmax, falls_back=True
+        )
         sides = {"key": key.nodes.reshape(edges.size[0], -1), "query": query.nodes.reshape(edges.size[1], -1)}
         return attend(spec, edges, sides | tensors)
 
