@@ -81,7 +81,7 @@ class Steps(StandIn):
         return out if is_message else self._run.real(out)
 
     def _check(self, size: tuple[int, int]) -> Edges | None:
-        edges = Edges(*self._given, size)
+        edges = Edges(self._given[0], self._given[1], size)
         if edges_obstacle(edges) is not None:
             return None
         try:
