@@ -67,12 +67,13 @@ class Topology:
     def csr(self, backend: str, by_source: bool, loops: bool) -> tuple[Tensor, ...]:
         if self._shared:
             self.record_stream()
-        csr = self._csr.get((backend, by_source, loops))
+        key = backend, by_source, loops
+        csr = self._csr.get(key)
         if csr is None:
             end, rows = int(by_source == self.flipped), self.size[not by_source]
             csr = backends.load(backend).group(self.index, end, rows, min(self.size) if loops else 0)
             if not self._shared or self._share(csr):
-                self._csr[backend, by_source, loops] = csr
+                self._csr[key] = csr
         return csr
 
     def derive(self, key: Any, make: Callable[[], Any]) -> Any:

@@ -23,6 +23,7 @@ from gat_sparse.private import HAS_RESIDUAL, GeneralMessagePassing, has_hooks, h
 OptInt = Optional[int]  # noqa: UP045  (PyG inspects the steps' signatures, and cannot read `int | None`)
 Layer = TypeVar("Layer", bound=type["AttentionConv"])
 
+_is_given = functools.partial(operator.is_not, None)
 _STEPS = ("propagate", "edge_updater", "edge_update", "message", "aggregate", "update")
 
 
@@ -74,7 +75,7 @@ class AttentionConv(GeneralMessagePassing):
 
     def _repeat(self, x: Any, adjacency: Any, *options: Any) -> Tensor | None:
         """The output, if this call is like the last one and has none of the `options`."""
-        if is_observed() or self._shortcut is None or any(map(operator.is_not, options, (None,) * len(options))):
+        if is_observed() or self._shortcut is None or any(map(_is_given, options)):
             return None
         return self._shortcut.take(self, x, adjacency)
 

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from gat_sparse.backends.interface import Spec
 from gat_sparse.graph.edges import check_edges, read_edges
 from gat_sparse.graph.graph import Graph
-from gat_sparse.graph.topology import is_too_large
+from gat_sparse.graph.topology import LIMIT
 from gat_sparse.ops.attend import attend
 from gat_sparse.private import ORDINARY, is_recording, is_transforming, state_of
 
@@ -45,10 +45,8 @@ class Shortcut:
         """The output, unless this call may differ from the remembered one."""
         if type(x) not in ORDINARY or self._read_state(layer, x) != self._state:
             return None
-        if type(adjacency) is not Graph and (type(adjacency) is not Tensor or adjacency.layout != torch.strided):
-            return None
-        nodes = x.size(0)
-        if type(adjacency) is Tensor and is_too_large(adjacency.numel(), (nodes, nodes)):
+        nodes, is_dense = x.size(0), type(adjacency) is Tensor and adjacency.layout == torch.strided
+        if not (adjacency.numel() + nodes < LIMIT if is_dense else type(adjacency) is Graph):
             return None
         edges = read_edges(adjacency, nodes, nodes, self.reverse)[0]
         return attend(self.spec, check_edges(edges, "numba", x.device), {**self.operands, "x_source": x})

@@ -100,7 +100,7 @@ def _sorter() -> Kernel:
 
 def group(index: Tensor, end: int, rows: int, loops: int) -> tuple[Tensor, Tensor]:
     edges = index.size(1)
-    ptr, entries = index.new_empty(rows + 2), index.new_empty((edges + loops + OVERRUN, 2))
+    ptr, entries = index.new_empty(rows + 2), index.new_empty(edges + loops + OVERRUN, 2)
     use_huge_pages(entries)
     _sorter()(index.data_ptr(), ptr.data_ptr(), entries.data_ptr(), end, edges, rows, loops)
     return ptr, entries
