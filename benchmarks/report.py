@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import cases
+from benchmarks import cases, distributed_report
 from benchmarks.cases import Case
 from benchmarks.paper import NAMES, PUBLISHED
 
@@ -188,6 +188,8 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "scale": scale,
     "paper": paper,
     "epoch": epoch,
+    "distributed": lambda: table(*distributed_report.measured(saved("distributed"))) + "\n\n" + machine("distributed"),
+    "distributed estimate": lambda: table(*distributed_report.estimate(saved("distributed"))),
 }
 
 

@@ -5,9 +5,10 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import OptTensor
 
 from gat_sparse.backends.scatter import logits_of, node_scores
+from gat_sparse.distributed.call import begin_call
+from gat_sparse.distributed.shard import Shard
 from gat_sparse.graph.edges import Adjacency
 from gat_sparse.nn.base import OptInt, stock_layer
-from gat_sparse.nn.call import Call
 from gat_sparse.nn.checkpoints import upgrade_gat_conv
 from gat_sparse.nn.checks import Features, Size
 from gat_sparse.nn.linear import edge_scores
@@ -45,7 +46,7 @@ class GATConv(LoopedConv, pyg.GATConv):
     def forward(
         self,
         x: Features,
-        edge_index: Adjacency,
+        edge_index: Adjacency | Shard,
         edge_attr: Tensor | None = None,
         size: Size = None,
         return_attention_weights: bool | None = None,
@@ -54,16 +55,16 @@ class GATConv(LoopedConv, pyg.GATConv):
 
         Shapes:
             x: `[nodes, in]` or `[batch, nodes, in]`, or a pair of sources and targets (which may be None).
-            edge_index: `[2, edges]`, a `Graph`, or a transposed sparse adjacency.
+            edge_index: `[2, edges]`, a `Graph`, a `Shard`, or a transposed sparse adjacency.
             edge_attr: `[edges, edge_dim]`.
             size: `(sources, targets)`; needed only when the targets have no features.
             out: `[targets, heads * out_channels]`, or `[targets, out_channels]` without `concat`.
             attention: `[edges, heads]`.
         """
-        call = Call(self, x, edge_index, edge_attr, size, return_attention_weights, self.add_self_loops)
+        call = begin_call(self, x, edge_index, edge_attr, size, return_attention_weights, self.add_self_loops)
         tensors, lin = call.tensors, self.lin
         lin_src, lin_dst = (self.lin_src, self.lin_dst) if lin is None else (lin, lin)
-        one_projection = lin is not None and isinstance(x, Tensor)
+        one_projection = lin is not None and isinstance(x, Tensor) and not isinstance(edge_index, Shard)
         call.add_root(self.res)
         call.project("value", lin_src, call.x_src)
 

@@ -5,9 +5,10 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import OptTensor
 
 from gat_sparse.backends.scatter import logits_of, widen
+from gat_sparse.distributed.call import begin_call
+from gat_sparse.distributed.shard import Shard
 from gat_sparse.graph.edges import Adjacency
 from gat_sparse.nn.base import OptInt, stock_layer
-from gat_sparse.nn.call import Call
 from gat_sparse.nn.checks import Features
 from gat_sparse.nn.linear import project
 from gat_sparse.nn.looped import LoopedConv
@@ -30,13 +31,13 @@ class GATv2Conv(LoopedConv, pyg.GATv2Conv):
     def forward(
         self,
         x: Features,
-        edge_index: Adjacency,
+        edge_index: Adjacency | Shard,
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
         """As `GATConv.forward`, but targets must have features."""
-        call = Call(self, x, edge_index, edge_attr, None, return_attention_weights, self.add_self_loops)
-        one_projection = self.share_weights and isinstance(x, Tensor)
+        call = begin_call(self, x, edge_index, edge_attr, None, return_attention_weights, self.add_self_loops)
+        one_projection = self.share_weights and isinstance(x, Tensor) and not isinstance(edge_index, Shard)
         call.add_root(self.res)
         call.project("value", self.lin_l, call.x_src)
         if not one_projection:

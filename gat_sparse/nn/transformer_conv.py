@@ -7,6 +7,8 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import OptTensor
 
 from gat_sparse.backends.scatter import logits_of, softmax_by, widen
+from gat_sparse.distributed.call import begin_call
+from gat_sparse.distributed.shard import Shard
 from gat_sparse.graph.edges import Adjacency
 from gat_sparse.nn.base import AttentionConv, OptInt, stock_layer
 from gat_sparse.nn.call import Call
@@ -42,12 +44,12 @@ class TransformerConv(AttentionConv, pyg.TransformerConv):
     def forward(
         self,
         x: Features,
-        edge_index: Adjacency,
+        edge_index: Adjacency | Shard,
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
         """As `GATConv.forward`, but targets must have features, and attention is returned before dropout."""
-        call = Call(self, x, edge_index, edge_attr, None, return_attention_weights, False)
+        call = begin_call(self, x, edge_index, edge_attr, None, return_attention_weights, False)
         call.project("query", self.lin_query, call.x_dst)
         call.project("key", self.lin_key, call.x_src)
         call.project("value", self.lin_value, call.x_src)
