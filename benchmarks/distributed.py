@@ -49,7 +49,7 @@ def make_graph(name: str, toy: bool) -> tuple[Tensor, int]:
 def _trainer(graph: Any, own: Tensor, nodes: int, group: Any) -> Callable[[], float]:
     """A step, which returns this rank's part of the loss."""
     torch.manual_seed(0)
-    model = gat_sparse.GAT(WIDTH, WIDTH, LAYERS, CLASSES, heads=HEADS)
+    model: torch.nn.Module = gat_sparse.GAT(WIDTH, WIDTH, LAYERS, CLASSES, heads=HEADS)
     model = DistributedDataParallel(model, process_group=group) if group.size() > 1 else model
     x, y = torch.sin(own[:, None] * torch.linspace(1, 2, WIDTH)), own % CLASSES
 
