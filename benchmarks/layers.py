@@ -118,7 +118,7 @@ def measure(case: str, inputs: Inputs, seconds: float) -> dict[str, Any]:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = ArgumentParser(description=__doc__)
-    add_timing_options(parser, "benchmarks/results/layers.json", 1.0)
+    add_timing_options(parser, "results/layers.json", 1.0)
     parser.add_argument("--toy", action="store_true", help="one tiny graph, to try the benchmark itself")
     options = parser.parse_args(arguments)
     results = Results(options.out, CPU)

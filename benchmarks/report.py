@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import cases
+from benchmarks import cases, distributed_report
 from benchmarks.cases import Case
 from benchmarks.paper import NAMES, PUBLISHED
 
@@ -218,6 +218,16 @@ def cold() -> str:
     return table(["in a new process", "seconds", "PyG's seconds"], lines)
 
 
+def layers() -> str:
+    rows = saved("layers")["rows"]
+    graphs = list(dict.fromkeys(row["edges"] for row in rows))
+    lines = []
+    for name in dict.fromkeys(row["case"] for row in rows):
+        found = [row for row in rows if row["case"] == name]
+        lines.append([name, *(f"{row['speedup']:.2f}x" for row in found), f"{found[0]['memory_share']:.0%}"])
+    return table(["layer", *(f"{edges:,} edges" for edges in graphs), f"memory on {graphs[0]:,} edges"], lines)
+
+
 def processors() -> str:
     runs = {"AVX-512": "cpu-avx512", "AVX2": "cpu-avx2", "SSE2": "cpu-sse2"}
     header = [f"{title}, {'imitated' if saved(name)['imitated'] else 'native'}" for title, name in runs.items()]
@@ -239,6 +249,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "headline": headline,
     "model headline": model_headline,
     "models": models,
+    "layers": layers,
     "cold": cold,
     "processors": processors,
     "cpu": lambda: (
@@ -251,6 +262,8 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "scale": scale,
     "paper": paper,
     "epoch": epoch,
+    "distributed": lambda: table(*distributed_report.measured(saved("distributed"))) + "\n\n" + machine("distributed"),
+    "distributed estimate": lambda: table(*distributed_report.estimate(saved("distributed"))),
 }
 
 
