@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import warnings
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gat_sparse import Graph, graph_attention
+from gat_sparse import Graph, dropout, graph_attention
 from gat_sparse.backends.interface import KernelError
 from gat_sparse.ops import device_check, routing
 from tests.conftest import HAS_GPU, Target
@@ -102,6 +101,13 @@ def test_handing_over_keeps_the_dropout_mask(kernel, compiled, auto, break_kerne
         assert_close(step(), expected)
 
 
+def test_dropout_hands_over(auto, break_kernel):
+    break_kernel("drop")
+    with pytest.warns(RuntimeWarning, match="scatter path"):
+        out = dropout(torch.ones(100, dtype=torch.float16, device=auto.device))
+    assert out.unique().tolist() == [0, 2]
+
+
 def test_the_check_runs_once_and_leaves_no_trace(auto, monkeypatch):
     checks, seen, find = [], [], device_check._find_disagreement
     monkeypatch.setattr(device_check, "_find_disagreement", lambda device: checks.append(device) or find(device))
@@ -114,12 +120,13 @@ def test_the_check_runs_once_and_leaves_no_trace(auto, monkeypatch):
     x = torch.empty(0, device=auto.device)
     states = [torch.get_rng_state, *([torch.cuda.get_rng_state] if HAS_GPU else [])]
     before = [state() for state in states]
-    with warnings.catch_warnings(action="error"), torch.inference_mode(), torch.autocast(auto.device), Watch():
+    with torch.inference_mode(), torch.autocast(auto.device), Watch():
         assert [routing.choose(name, x).backend for name in ("auto", "triton", "auto")] == ["triton"] * 3
     assert checks == [x.device] and not seen
     assert all(torch.equal(state(), earlier) for state, earlier in zip(states, before, strict=True))
 
 
+@pytest.mark.filterwarnings("ignore:gat_sparse takes its slower")
 @pytest.mark.parametrize("fault", [None, "no compiler"])
 def test_the_first_use_can_be_compiled(fault, auto, monkeypatch):
     torch.compiler.reset()
@@ -131,9 +138,8 @@ def test_the_first_use_can_be_compiled(fault, auto, monkeypatch):
         torch.compile(ours, fullgraph=True, backend=counter),
         (torch.randn(NODES, FEATURES), awkward_graph()),
     )
-    with warnings.catch_warnings(action="ignore"):
-        for _ in range(2):
-            assert_close(outcome(ours, *arguments, call=call), outcome(theirs, *arguments))
+    for _ in range(2):
+        assert_close(outcome(ours, *arguments, call=call), outcome(theirs, *arguments))
     assert counter.frame_count == 1 and ("gat_sparse.attend" in counter.graphs[0].code) == (fault is None)
 
 
