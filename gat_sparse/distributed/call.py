@@ -51,7 +51,7 @@ class ShardCall(Call):
 
         if self.dropout:
             _separate_random_streams(self.halo.peers, self.own.device)
-        self.sends_input = self.own.layout == torch.strided and self.own.size(-1) <= width
+        self.sends_input = self.own.layout == torch.strided and self.own.size(-1) < width
         if self.sends_input:
             self.x_src = self.halo.extend(self.own).flatten(0, -2)
 

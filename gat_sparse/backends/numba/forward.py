@@ -49,10 +49,8 @@ def _prepare_nodes(call: Pass, x: str, end: str) -> None:
         )
         for role in problem.projected(x)
     ]
-    stored = {role: origin for role, origin in problem.origin.items() if problem.is_stored(role)}
-    copied = [role for role, origin in stored.items() if origin == "given" and problem.end(role) == end]
-    derived = [role for role, origin in stored.items() if origin == "derived" and end == "sources"]
-    if not (linears or copied or derived):
+    derived = [role for role, origin in problem.origin.items() if origin == "derived" and end == "sources"]
+    if not (linears or derived):
         return
     projection = (
         linear.Projection(call.stages, Matrix(given[x], problem.operands[x].width), linears) if linears else None
@@ -65,21 +63,11 @@ def _prepare_nodes(call: Pass, x: str, end: str) -> None:
         for first, count in linear.panels(start, stop):
             if projection is not None:
                 projection.run(first, count)
-            for node in loop(first, first + count) if copied or derived else ():
+            for node in loop(first, first + count) if derived else ():
                 for group in call.groups():
-                    for role in copied:
-                        _copy_row(call, role, node, group)
                     for role in derived:
                         value, att = call.row("value", node, group), call.parameter(problem.att_of(role), group)
                         call.row(role, node, group)[0] = layout.sum_products(value, att)
-
-
-def _copy_row(call: Pass, role: str, node: Value, group: Number) -> None:
-    layout, rows = call.layout, call.given[role]
-    if call.problem.is_per_head(role):
-        call.row(role, node, group)[0] = layout.per_head(rows, node, group)[0]
-    else:
-        layout.pack(layout.in_callers_rows(rows, node, group), layout.channels, call.row(role, node, group))
 
 
 def _aggregate(call: Pass) -> None:

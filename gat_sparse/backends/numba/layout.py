@@ -128,12 +128,15 @@ class Layout:
 
     def sum_channels(self, term: Callable[[Any], Value]) -> Value:
         """By head, over all the vectors `term(k)`."""
-        if self.vectors <= 4:
-            return sum_cycles(functools.reduce(Value.__add__, map(term, range(self.vectors))), self.period)
-        totals = [Variable(self.full(-0.0)) for _ in range(2)]  # two chains of additions overlap
-        for k, vector in enumerate(self.each()):
-            totals[k % 2].value += term(vector)
-        return sum_cycles(totals[0].value + totals[1].value, self.period)
+        return self._sum(map(term, self.each()))
+
+    def _sum(self, terms: Iterator[Value]) -> Value:
+        """Several chains of additions overlap, and lose less to rounding."""
+        chains = 1 if self.vectors <= 4 else 2 if self.vectors <= MOST_UNROLLED else 4
+        totals = [Variable(self.full(0)) for _ in range(chains)]
+        for k, term in enumerate(terms):
+            totals[k % chains].value += term
+        return sum_cycles(functools.reduce(Value.__add__, (total.value for total in totals)), self.period)
 
     def sum_products(self, first: Row, second: Row) -> Value:
         return self.sum_channels(lambda vector: first[vector] * second[vector])
@@ -154,10 +157,7 @@ class Layout:
 
     def sum_shared(self, row: Row, channels: Pointer) -> Value:
         """By head, `row` times a row that all heads share."""
-        totals = [Variable(self.full(-0.0)) for _ in range(2)]
-        for k, (vector, _, _, values) in enumerate(self.shared(channels)):
-            totals[k % 2].value += row[vector] * values
-        return sum_cycles(totals[0].value + totals[1].value, self.period)
+        return self._sum(row[vector] * values for vector, _, _, values in self.shared(channels))
 
     def _blocks(self) -> Iterator[tuple[Any, int, int]]:
         """Runs of channels that fill a vector for each head: the first channel, their number, and their vectors."""

@@ -38,7 +38,10 @@ class Problem:
         # A per-head query's gradient follows from a second sum in the forward pass, which saves a walk.
         self.sums_dout_dscore = self.per_head and self.sums and spec.softmax and self.needs_grad("query")
 
-        buffers = {role: (self.end(role), self.width(role)) for role in self.origin if self.is_stored(role)}
+        # Each pass makes its own copy of given rows, since the caller's are kept anyway.
+        self.copied = [role for role, origin in self.origin.items() if origin == "given" and not self._is_plain(role)]
+        computed = [role for role, origin in self.origin.items() if origin in ("projected", "derived")]
+        buffers = {role: (self.end(role), self.width(role)) for role in computed}
         self.sums_features = self.feature_route == "by target" and spec.edge_in_message
         if self.sums_features or (self.wanted and self.sums and spec.softmax):
             buffers["sum"] = "targets", layout.width
@@ -86,10 +89,8 @@ class Problem:
             return self.feature_layout.positions, self.feature_layout.width, 1
         return self.layout.positions, self.layout.width, self.features
 
-    def is_stored(self, role: str) -> bool:
-        """Whether the role has a buffer of its own."""
-        is_plain = self.head_width == self.spec.heads if self.is_per_head(role) else self.layout.is_plain
-        return self.origin[role] != "value" and not (self.origin[role] == "given" and is_plain)
+    def _is_plain(self, role: str) -> bool:
+        return self.head_width == self.spec.heads if self.is_per_head(role) else self.layout.is_plain
 
     def input_of(self, role: str) -> str:
         """The `x` of a projected role."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from gat_sparse.backends.numba import hashing
 from gat_sparse.backends.numba.emit import Number, Pointer, Value, loop, minimum, where
-from gat_sparse.backends.numba.kernel import Stages
+from gat_sparse.backends.numba.kernel import Stages, count_tasks
 from gat_sparse.backends.numba.layout import Row
 from gat_sparse.backends.numba.linear import pack_vector
 from gat_sparse.backends.numba.problem import Problem
@@ -32,11 +32,30 @@ class Pass:
                 self.arrays[name] = stages.temporary(problem.element, self.counts[end] * width)
             else:
                 self.arrays[name], saved = saved, saved + self.counts[end] * width
+        for role in problem.copied:
+            self.arrays[role] = self._copy(role)
         self.arrays |= {role: self.arrays["value"] for role, origin in problem.origin.items() if origin == "value"}
         for name in {"att", "att_source", "att_target"}.intersection(given):
             self.arrays[name] = pack_vector(stages, given[name], self.layout.positions, self.layout.width)
         if problem.features:
             self.arrays["edge_weight"] = pack_vector(stages, given["edge_weight"], *problem.edge_weight_shape())
+
+    def _copy(self, role: str) -> Pointer:
+        """A caller's rows in the kernels' layout."""
+        problem, layout, given = self.problem, self.layout, self.given[role]
+        nodes, width = self.counts[problem.end(role)], problem.width(role)
+        rows = self.stages.temporary(problem.element, nodes * width)
+        for _, start, stop in self.stages.ranges(
+            nodes, count_tasks(nodes * width, self.given["task_size"], MOST_TASKS)
+        ):
+            for node in loop(start, stop):
+                for group in self.groups():
+                    row = problem.row(role, rows, node, group)
+                    if problem.is_per_head(role):
+                        row[0] = layout.per_head(given, node, group)[0]
+                    else:
+                        layout.pack(layout.in_callers_rows(given, node, group), layout.channels, row)
+        return rows
 
     def csr(self, by_source: bool) -> CSR:
         end = "source" if by_source else "target"
