@@ -90,6 +90,15 @@ def test_versions_count_edits():
     assert private.version_of(x) < private.version_of(x.add_(1))
 
 
+def test_a_standalone_tensor_keeps_its_hooks_through_an_edit():
+    x = X.clone().requires_grad_()
+    view = (2 * x).view(-1)
+    out = private.standalone(view)
+    out.register_hook(torch.neg)
+    out.mul_(3).sum().backward()
+    assert private.is_view(view) and not private.is_view(out) and torch.equal(x.grad, -6 * X)
+
+
 def test_sparse_indices():
     unsorted = torch.tensor([[2, 0, 2], [1, 1, 1]])
     assert torch.equal(private.stored_indices(torch.sparse_coo_tensor(unsorted, torch.ones(3))), unsorted)
@@ -170,3 +179,28 @@ def test_the_state_of_a_module_is_live():
     conv.lin.register_full_backward_hook(print), conv.register_message_forward_pre_hook(print)
     conv.lin.weight = weight = torch.nn.Parameter(X)
     assert sum(map(len, registries)) == before + 2 and any(held is weight for view in members for held in view)
+
+
+@pytest.mark.parametrize("general", [False, True])
+def test_a_stand_in_sees_every_gather_and_step(general):
+    conv, seen = pyg.AGNNConv(), []
+
+    class Watcher(private.StandIn):
+        def gather(self, nodes, index):
+            seen.append("gather")
+            return self.gather_now(nodes, index)
+
+        def step(self, method):
+            seen.append(method.__name__)
+            return method
+
+    propagate, watcher = pyg.MessagePassing.propagate if general else type(conv).propagate, Watcher(conv)
+    assert private.is_plumbing(propagate) and not private.is_plumbing(conv.message)
+    assert torch.equal(propagate(watcher, EDGES, x=X, x_norm=X), conv.propagate(EDGES, x=X, x_norm=X))
+    assert seen == ["gather"] * 3 + ["message", "aggregate", "update"] and watcher.node_counts == [3, 3]
+
+
+def test_a_layer_with_its_own_plumbing_is_known():
+    own = type("Own", (pyg.AGNNConv,), {"_lift": lambda *_: None, "__module__": pyg.AGNNConv.__module__})
+    assert private.own_plumbing(own()) and not private.own_plumbing(pyg.AGNNConv())
+    assert not private.own_plumbing(GATConv(2, 2))
