@@ -38,8 +38,9 @@ def test_instructions_an_edge(name, dtype, most, simulator):
 def test_gat_takes_four_launches_on_short_rows_and_fills_an_sm(dtype, simulator):
     step = triton_counts.count_step("GATConv", torch.randint(100, (2, 1000)), 100, dtype)
     warps = {kernel["kernel"]: kernel["warps an SM"] for kernel in step["kernels"]}
-    assert step["launches"] == 4 and warps["aggregate"] >= 28
-    assert warps["backpropagate"] >= (16 if config.NEEDS_MORE_REGISTERS else 20)
+    assert step["launches"] == 4
+    forward, backward = (20, 16) if config.NEEDS_MORE_REGISTERS else (28, 20)
+    assert warps["aggregate"] >= forward and warps["backpropagate"] >= backward
     assert not any(kernel["spilled bytes"] for kernel in step["kernels"])
 
 

@@ -10,7 +10,7 @@ import triton
 from gat_sparse.backends.triton.score import JitScore
 
 RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
-# Under Triton 3.6, GAT's backward loop spills at 96 registers. Under 3.4 and 3.9 it does not.
+# Under Triton 3.6, the loops over edges spill at the usual limits on registers. Under 3.4 and 3.9 they do not.
 NEEDS_MORE_REGISTERS = (3, 4) < RELEASE < (3, 9)
 WARP = 32
 MARKED = 64  # a CSR names the row of every such slot, so that a split of a tail need not search for it
@@ -24,7 +24,7 @@ class Tuning(NamedTuple):
     lane_channels: int = 4  # channels of a row that one thread holds, whatever their dtype
     warps: int = 1
     # Left to itself, the assembler saves registers by waiting for one edge's loads before it starts the next's.
-    forward_registers: int = 72
+    forward_registers: int = 96 if NEEDS_MORE_REGISTERS else 72
     backward_registers: int = 128 if NEEDS_MORE_REGISTERS else 96
     programs: int = 16384  # cap for kernels that keep a share of the parameters' gradients per program
 
