@@ -7,6 +7,7 @@ import torch
 import torch._dynamo.testing
 
 from gat_sparse.backends.numba import linear
+from gat_sparse.nn import call
 from tests.conftest import Target
 from tests.support import (
     FEATURES,
@@ -140,3 +141,34 @@ def test_broken_sparse_features_are_refused(ptr, columns):
     ours, _ = make_pair("GATConv", NUMBA, dtype=torch.float32)
     with pytest.raises((IndexError, ValueError), match=r"sparse x|crow_indices"):
         ours(x, place(graph(2), ours))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"heads": 1, "add_self_loops": False},
+        {"concat": False, **RESIDUAL},
+        {"edge_dim": 3, "flow": "target_to_source"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("in_channels", [64, (64, 64)])
+def test_raw_rows_are_summed_first_where_sources_far_outnumber_targets(in_channels, options, monkeypatch):
+    calls, attend = [], call.attend_raw_rows
+    monkeypatch.setattr(call, "attend_raw_rows", lambda *given: calls.append(1) or attend(*given))
+    pair = make_pair("GATConv", NUMBA, in_channels, 64, fill_value=0.5, **options)
+    edge_index = torch.stack([torch.randint(9000, (3000,)), torch.randint(90, (3000,))])
+    edge_index[:, :5] = 7
+    x, edge_attr = (torch.randn(9000, 64), torch.randn(100, 64)), options.get("edge_dim") and torch.randn(3000, 3)
+    expected = outcome(pair[1] if "flow" not in options else unflipped(pair[1]), x, edge_index, edge_attr)
+    assert_close(outcome(pair[0], x, edge_index.flip(0) if "flow" in options else edge_index, edge_attr), expected)
+    assert calls == [1]
+    if not options:
+        assert_matches(*pair, (x[0][:100], x[1]), edge_index % 100)
+        assert calls == [1]
+
+
+def unflipped(conv):
+    conv.flow = "source_to_target"
+    return conv

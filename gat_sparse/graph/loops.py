@@ -72,6 +72,18 @@ def repeat_edges(edges: Edges, copies: int) -> Edges:
     return _derive(edges, ("repeated", copies), make)[0]
 
 
+def split_targets(edges: Edges, parts: int) -> Edges:
+    """Each target becomes that many, and each edge that many in a row, one to each."""
+
+    def make() -> tuple[Edges, None]:
+        target = edges.target.long().unsqueeze(1) * parts + torch.arange(parts, device=edges.target.device)
+        return Edges(
+            edges.source.repeat_interleave(parts), target.flatten(), (edges.size[0], edges.size[1] * parts)
+        ), None
+
+    return edges if parts == 1 else _derive(edges, ("split", parts), make)[0]
+
+
 def place_inputs(source: Tensor, target: Tensor, nodes: int) -> tuple[Tensor, Tensor, Tensor]:
     """For each input edge, its number among the live edges and how many inputs share that number.
 

@@ -22,6 +22,7 @@ from gat_sparse.nn.linear import edge_scores, fold, initialise, plain_parameters
 from gat_sparse.nn.shortcut import remember
 from gat_sparse.ops import routing
 from gat_sparse.ops.attend import attend, check_dropout
+from gat_sparse.ops.sum_first import attend_raw_rows, sums_first
 from gat_sparse.ops.weights import attend_in_two_steps, expose
 from gat_sparse.private import ORDINARY, has_step_hooks, is_observed
 from gat_sparse.scores import Score
@@ -44,6 +45,7 @@ class Call:
     fill: str | None = None
     edge_id: Any = None  # of each listed edge, if loops were added
     attended: Tensor | None = None  # the operation's output
+    late_weight: Tensor | None = None  # projects the sums, and not the sources
     batch = 0
     draws_like_pyg = False  # lazy weights that are drawn later must find the random stream where PyG leaves it
 
@@ -198,8 +200,23 @@ class Call:
             check_linear(x, weight, "x")
             self.tensors[role] = F.linear(x, weight)
 
+    def plan_to_sum_first(self, linear: Module, att: Tensor) -> bool:
+        """Leaves `linear` of the sources until after their sum, if that is possible and cheaper."""
+        x, layer = self.x_src, self.layer
+        plain = plain_parameters(linear) if self.fuses and not (self.weighs or self.batch or is_observed()) else None
+        if plain is None or plain[1] is not None or not self._takes(x, plain[0]) or att.dtype != x.dtype:
+            return False
+        if plain[0].shape == (layer.heads * layer.out_channels, x.size(1)) and sums_first(
+            self.edges, layer.heads, plain[0]
+        ):
+            self._list_edges()
+            self.late_weight = plain[0]
+        return self.late_weight is not None
+
     def add_root(self, linear: Module | None) -> None:
-        if linear is not None and self.x_dst is not None and not self.fuse("root", linear, self.x_dst):
+        if linear is None or self.x_dst is None:
+            return
+        if self.late_weight is not None or not self.fuse("root", linear, self.x_dst):
             self.root = self.linear(linear, self.x_dst)
 
     def project_edges(self, linear: Module, att: Tensor | None = None) -> None:
@@ -257,13 +274,17 @@ class Call:
             self.dtype,
             falls_back=layer.backend == "auto",
         )
-        if bias is not None:
+        if self.late_weight is not None:
+            self.bias = bias
+        elif bias is not None:
             tensors["bias"] = bias
         if self.draws_like_pyg:
             return self._attend_and_draw(spec)
         return self._attend(spec)
 
     def _attend(self, spec: Spec) -> Tensor:
+        if self.late_weight is not None:
+            return attend_raw_rows(spec, self.edges, self.tensors, self.x_src, self.late_weight)
         if not self.weighs:
             self.attended = attend(spec, self.edges, self.tensors)
             return self.attended

@@ -65,8 +65,10 @@ class GATConv(LoopedConv, pyg.GATConv):
         tensors, lin = call.tensors, self.lin
         lin_src, lin_dst = (self.lin_src, self.lin_dst) if lin is None else (lin, lin)
         one_projection = lin is not None and isinstance(x, Tensor) and not isinstance(edge_index, Shard)
+        sums_first = not one_projection and call.plan_to_sum_first(lin_src, self.att_src)
         call.add_root(getattr(self, "res", None))
-        call.project("value", lin_src, call.x_src)
+        if not sums_first:
+            call.project("value", lin_src, call.x_src)
 
         if call.backend == "scatter":
             if not one_projection and call.x_dst is not None:
@@ -76,7 +78,10 @@ class GATConv(LoopedConv, pyg.GATConv):
             query = None if targets is None else node_scores(targets, self.att_dst)
             return self._pass_messages(call, (sources, targets), [self.att_src, self.att_dst], alpha=(key, query))
 
-        tensors["att_source"] = self.att_src
+        if sums_first:
+            call.project_to_scores("key", lin_src, call.x_src, self.att_src)
+        else:
+            tensors["att_source"] = self.att_src
         if one_projection:
             tensors["att_target"] = self.att_dst
         elif call.x_dst is None:

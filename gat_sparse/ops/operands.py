@@ -80,6 +80,7 @@ def _is_sound(spec: Spec, names: Collection[str]) -> bool:
     return (
         min(spec.heads, spec.channels) > 0
         and 0 <= spec.dropout <= 1
+        and not (spec.score is not None and per_head and spec.score.has_att)
         and spec.output in (("concat", "mean") if spec.loops else ("concat", "mean", "edges"))
         and spec.fill in (None, "add", "mean")
         and not (spec.edge_in_message and (per_head or spec.output == "edges"))

@@ -16,7 +16,7 @@ from gat_sparse.backends.numba.problem import Problem
 from gat_sparse.backends.numba.products import Matrix
 from gat_sparse.backends.numba.splits import MOST_TASKS
 from gat_sparse.backends.numba.terms import Edge
-from gat_sparse.backends.numba.vectors import Ops, exp, load, prefetch, shuffle, store
+from gat_sparse.backends.numba.vectors import Ops, load, prefetch, shuffle, store
 
 
 def backward(problem: Problem, stages: Stages, given: dict[str, Any]) -> None:
@@ -42,24 +42,18 @@ def walks_by_source(problem: Problem) -> bool:
     return any(name not in at_targets for name in problem.wanted)
 
 
-def _edge(call: Gradients, group: Number, source: Value, target: Value, edge_id: Value) -> tuple[Edge, dict[str, Row]]:
-    record = call.record(target, group)
-    return Edge(call, group, source, target, edge_id, record.get("query")), record
-
-
-def _recompute(
-    call: Gradients, edge: Edge, record: dict[str, Row], d_weight: Value | None = None
-) -> tuple[Value, Value]:
-    """The edge's weight after dropout, and its logit's gradient. `d_weight` is a part of the weight's gradient."""
-    if call.problem.sums:
-        found = call.layout.sum_channels(lambda vector: record["grad"][vector] * edge.message(vector))
-    else:
-        found = call.layout.per_head(call.given["grad"], edge.id, edge.group)[0]
-    d_weight = edge.dropped(found if d_weight is None else found + d_weight)
-    if not call.problem.spec.softmax:
-        return edge.dropped(edge.logit()), d_weight
-    weight = exp(edge.logit() - record["row_max"][0]) * record["inv_sum"][0]
-    return edge.dropped(weight), weight * (d_weight - record["delta"][0])
+def _recompute(call: Gradients, edges: list[Edge], d_weight: Value | None = None) -> list[tuple[Value, Value]]:
+    """Each edge's weight after dropout, and its logit's gradient. `d_weight` is a part of the weight's gradient."""
+    records, softmax, found = [call.record(edge.target, edge.group) for edge in edges], call.problem.spec.softmax, []
+    weights = call.attention(edges, [(record["row_max"], record["inv_sum"]) for record in records if softmax])
+    for edge, record, weight in zip(edges, records, weights, strict=True):
+        if call.problem.sums:
+            own = edge.dot_message(record["grad"])
+        else:
+            own = call.layout.per_head(call.given["grad"], edge.id, edge.group)[0]
+        total = edge.dropped(own if d_weight is None else own + d_weight)
+        found.append((edge.dropped(weight), weight * (total - record["delta"][0]) if softmax else total))
+    return found
 
 
 def _walk_by_target(call: Gradients) -> None:
@@ -68,18 +62,15 @@ def _walk_by_target(call: Gradients) -> None:
         for piece in walk.pieces():
             for group in call.groups():
                 d_query = call.variables(walk.cells)
-                for (source, edge_id), (next_source, next_id) in walk.edges(piece):
-                    call.prefetch_source(next_source, group)
-                    call.prefetch_edge(next_id, group, "grad")
-                    edge, record = _edge(call, group, source, piece.row, edge_id)
-                    d_logit = _recompute(call, edge, record)[1]
-                    for vector in d_query.each():
-                        d_query[vector] += edge.derivative(d_logit, vector)[1]
+                for edges in call.edges_into(walk, piece, group, "grad"):
+                    for edge, (_, d_logit) in zip(edges, _recompute(call, edges), strict=True):
+                        for vector in d_query.each():
+                            d_query[vector] += edge.derivative(d_logit, vector)[1]
                 with walk.whole_rows(piece, group, [d_query]):
                     call.write_gradient("query", piece.row, group, d_query)
 
 
-def _kept(call: Gradients, kept: Pointer, edge_id: Value, group: Number) -> list[Row]:
+def _kept(call: Gradients, kept: Any, edge_id: Value, group: Number) -> list[Row]:
     period = call.layout.period
     start = kept + (edge_id * call.layout.groups + group) * (2 * period)
     return [call.layout.padded_per_head(start), call.layout.padded_per_head(start + period)]
@@ -97,7 +88,7 @@ def _walk_features(call: Gradients) -> Pointer:
         call.stages.temporary(layout.element, targets * (width * is_used))
         for width, is_used in ((layout.width, has_score), (wide.width, has_score), (wide.width, problem.sums_features))
     )
-    grads = Matrix(call.records, layout.groups * call.record_width)
+    grads = call.grad_rows()
     if problem.sums_features:
         features.unproject(call, grads, feature_grads)
 
@@ -110,9 +101,9 @@ def _walk_features(call: Gradients) -> Pointer:
                     call.prefetch_source(next_source, group)
                     call.prefetch_edge(next_id, group, "grad", "d_edge_features")
                     prefetch(_kept(call, kept, next_id, group)[0].pointer, 2 * layout.period)
-                    edge, record = _edge(call, group, source, piece.row, edge_id)
+                    edge = Edge(call, group, source, piece.row, edge_id)
                     d_weight = edge.dot_features(feature_grads, piece.row) if problem.sums_features else None
-                    weight, d_logit = found = _recompute(call, edge, record, d_weight)
+                    weight, d_logit = found = _recompute(call, [edge], d_weight)[0]
                     for place, value in zip(_kept(call, kept, edge_id, group), found, strict=True):
                         place[0] = value
                     for vector in layout.each() if has_score else ():
@@ -185,16 +176,19 @@ def _walk_by_source(call: Gradients, kept: Pointer | None) -> None:
             for group in call.groups():
                 sums = {role: call.variables(size) for role, size in sizes.items()}
                 d_att = call.variables(layout.vectors) if "att" in shares else None
-                for (target, edge_id), (next_target, next_id) in walk.edges(piece):
-                    _prefetch_target(call, next_target, next_id, group, kept)
-                    edge, record = _edge(call, group, piece.row, target, edge_id)
-                    if kept is None:
-                        weight, d_logit = _recompute(call, edge, record)
-                    else:
-                        weight, d_logit = (place[0] for place in _kept(call, kept, edge_id, group))
-                    d_edge = _add_edge(call, edge, record["grad"], (weight, d_logit), sums | {"att": d_att})
-                    if d_edge is not None:
-                        _send_to_edge(call, edge, d_edge, shares.get("edge_weight"))
+                for batch in walk.batches(piece, problem.batch):
+                    edges = []
+                    for (target, edge_id), ahead in batch:
+                        _prefetch_target(call, *ahead, group, kept)
+                        edges.append(
+                            Edge(call, group, piece.row, target, edge_id, call.record(target, group).get("query"))
+                        )
+                    for k, recomputed in enumerate(_recompute(call, edges) if kept is None else [None] * len(edges)):
+                        edge, grad = edges[k], call.record(edges[k].target, group)["grad"]
+                        weight, d_logit = recomputed or (place[0] for place in _kept(call, kept, edge.id, group))
+                        d_edge = _add_edge(call, edge, grad, (weight, d_logit), sums | {"att": d_att})
+                        if d_edge is not None:
+                            _send_to_edge(call, edge, d_edge, shares.get("edge_weight"))
                 if d_att is not None:
                     for vector in layout.each():
                         layout.row(shares["att"].mine, 0, group)[vector] += d_att[vector]
@@ -205,8 +199,11 @@ def _walk_by_source(call: Gradients, kept: Pointer | None) -> None:
 
 
 def _prefetch_target(call: Gradients, target: Value, edge_id: Value, group: Number, kept: Pointer | None) -> None:
+    record = call.record(target, group)
     if call.record_width:
-        prefetch(call.record(target, group)["grad"].pointer, call.record_width)
+        prefetch(record["grad" if call.copies_grad else "row_max"].pointer, call.record_width)
+    if call.problem.sums and not call.copies_grad:
+        prefetch(record["grad"].pointer, call.layout.group_width)
     if call.problem.score is not None and "query" not in call.fields:
         call.prefetch_row("query", target, group)
     if kept is None:

@@ -86,25 +86,30 @@ def _aggregate(call: Pass) -> None:
                 state = {
                     name: call.variables(size, lowest if name == "row_max" else 0.0) for name, size in sizes.items()
                 }
-                for (source, edge_id), (next_source, next_id) in walk.edges(piece):
-                    call.prefetch_source(next_source, group)
-                    call.prefetch_edge(next_id, group)
-                    _absorb(call, Edge(call, group, source, piece.row, edge_id), state)
+                for edges in call.edges_into(walk, piece, group):
+                    weights = [edge.logit() for edge in edges]
+                    for edge, weight in zip(
+                        edges, _exponentiate(call, weights, state) if softmax else weights, strict=True
+                    ):
+                        _absorb(call, edge, weight, state)
                 with walk.whole_rows(piece, group, list(state.values()), softmax):
                     _finish(call, piece.row, group, state, piece.start == piece.stop)
 
 
-def _absorb(call: Pass, edge: Edge, state: dict[str, Row]) -> None:
-    weight = logit = edge.logit()
-    if "row_max" in state:
-        row_max, *sums = state.values()
-        with when(bits_of(logit - row_max[0] > MARGIN) != 0):
-            raised = maximum(row_max[0], logit)
-            fade, row_max[0] = exp(row_max[0] - raised), raised
-            for row in sums:
-                for vector in row.each():
-                    row[vector] *= fade
-        weight = exp(logit - row_max[0])
+def _exponentiate(call: Pass, logits: list[Value], state: dict[str, Row]) -> list[Value]:
+    """First raises `row_max`, and rescales the sums, if a logit is too far above it."""
+    (row_max, *sums), joined = state.values(), call.layout.join(logits)
+    with when(bits_of(joined - row_max[0] > MARGIN) != 0):
+        raised = functools.reduce(maximum, call.layout.split(joined, len(logits)), row_max[0])
+        fade, row_max[0] = exp(row_max[0] - raised), raised
+        for row in sums:
+            for vector in row.each():
+                row[vector] *= fade
+    return call.layout.split(exp(joined - row_max[0]), len(logits))
+
+
+def _absorb(call: Pass, edge: Edge, weight: Value, state: dict[str, Row]) -> None:
+    if "total" in state:
         state["total"][0] += weight
     dropped = edge.dropped(weight)
     factors = {"sum": dropped} if "sum" in state else {}
@@ -183,12 +188,7 @@ def _attention_weights(call: Pass) -> None:
     for _ in walk.tasks():
         for piece in walk.pieces():
             for group in call.groups():
-                for (source, edge_id), (next_source, next_id) in walk.edges(piece):
-                    call.prefetch_source(next_source, group)
-                    call.prefetch_edge(next_id, group, "out")
-                    edge = Edge(call, group, source, piece.row, edge_id)
-                    weight = edge.logit()
-                    if call.problem.spec.softmax:
-                        row_max, inv_sum = call.statistics(piece.row, group)
-                        weight = exp(weight - row_max[0]) * inv_sum[0]
-                    call.layout.per_head(call.given["out"], edge_id, group)[0] = edge.dropped(weight)
+                for edges in call.edges_into(walk, piece, group, "out"):
+                    statistics = [call.statistics(piece.row, group) for _ in edges if call.problem.spec.softmax]
+                    for edge, weight in zip(edges, call.attention(edges, statistics), strict=True):
+                        call.layout.per_head(call.given["out"], edge.id, group)[0] = edge.dropped(weight)

@@ -54,9 +54,10 @@ class Gradients(Pass):
 
         self._clear_edge_gradients()
 
-        # All that an edge reads of its target lies together: the gradient's row, then per-head values.
+        # A target's record has the gradient's row, unless the caller's will do, and then per-head values.
         self.fields = ["row_max", "inv_sum", "delta", *["query"] * problem.per_head] if problem.spec.softmax else []
-        self.grad_width = layout.group_width * problem.sums
+        self.copies_grad = problem.sums and not (layout.is_plain and problem.spec.output == "concat")
+        self.grad_width = layout.group_width * self.copies_grad
         self.record_width = self.grad_width + -(-len(self.fields) * layout.period // layout.lanes) * layout.lanes
         self.records = stages.temporary(problem.element, given["targets"] * (layout.groups * self.record_width))
 
@@ -67,7 +68,21 @@ class Gradients(Pass):
             name: layout.padded_per_head(start + (self.grad_width + k * layout.period))
             for k, name in enumerate(self.fields)
         }
-        return found | {"grad": Row(start, layout.lanes, layout.vectors)}
+        grad = (
+            Row(start, layout.lanes, layout.vectors)
+            if self.copies_grad
+            else layout.row(self.given["grad"], target, group)
+        )
+        return found | {"grad": grad}
+
+    def grad_rows(self) -> Matrix:
+        """The output's gradient in the kernels' layout."""
+        layout = self.layout
+        return (
+            Matrix(self.records, layout.groups * self.record_width)
+            if self.copies_grad
+            else Matrix(self.given["grad"], layout.width)
+        )
 
     def write_gradient(self, role: str, node: Value, group: Number, row: Any) -> None:
         problem, layout, rows = self.problem, self.layout, self.gradients[role]

@@ -7,7 +7,7 @@ Rows are padded with zeros to whole vectors, so edge loops need no masks.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gat_sparse.backends.numba import processor
@@ -140,6 +140,21 @@ class Layout:
 
     def sum_products(self, first: Row, second: Row) -> Value:
         return self.sum_channels(lambda vector: first[vector] * second[vector])
+
+    def join(self, per_head: Sequence[Value]) -> Value:
+        """One vector with several edges' per-head values, so that one `exp` serves them all."""
+        joined, lanes = per_head[0], range(self.lanes)
+        for k, values in enumerate(per_head[1:], 1):
+            joined = shuffle(joined, (lane + self.lanes * (lane // self.period == k) for lane in lanes), values)
+        return joined
+
+    def split(self, joined: Value, count: int) -> list[Value]:
+        """Undoes `join`."""
+        if count == 1:
+            return [joined]
+        return [
+            shuffle(joined, (k * self.period + lane % self.period for lane in range(self.lanes))) for k in range(count)
+        ]
 
     def sum_heads(self, vector: Value) -> Value:
         """By channel."""

@@ -6,8 +6,6 @@ from gat_sparse.backends.numba.gradients import Gradients, Shares
 from gat_sparse.backends.numba.kernel import count_tasks
 from gat_sparse.backends.numba.products import Matrix, add_rows
 from gat_sparse.backends.numba.splits import MOST_TASKS
-from gat_sparse.backends.numba.terms import Edge
-from gat_sparse.backends.numba.vectors import exp
 
 
 def _fill_record(call: Gradients, target: Value, group: Number, delta: Value) -> None:
@@ -44,7 +42,7 @@ def _preprocess_row(call: Gradients, target: Value, group: Number, given_grad: P
         layout.pack(given_grad, 0, grad)
         for vector in grad.each():
             grad[vector] *= 1 / layout.heads
-    else:
+    elif call.copies_grad:
         layout.pack(layout.in_callers_rows(given_grad, 0, group), layout.channels, grad)
     if problem.spec.softmax:
         _fill_record(call, target, group, layout.sum_products(grad, layout.row(call.arrays["sum"], target, group)))
@@ -62,16 +60,13 @@ def preprocess_weights(call: Gradients) -> None:
         for piece in walk.pieces():
             for group in call.groups():
                 delta, *sloped = sums = [call.variables() for _ in range(walk.cells)]
-                row_max, inv_sum = call.statistics(piece.row, group)
-                for (source, edge_id), (next_source, next_id) in walk.edges(piece):
-                    call.prefetch_source(next_source, group)
-                    call.prefetch_edge(next_id, group, "grad")
-                    edge = Edge(call, group, source, piece.row, edge_id)
-                    weight = exp(edge.logit() - row_max[0]) * inv_sum[0]
-                    term = edge.dropped(weight) * call.layout.per_head(call.given["grad"], edge_id, group)[0]
-                    delta[0] += term
-                    for total, factor in zip(sloped, (term, weight), strict=False):
-                        total[0] += edge.derivative(factor, 0)[1]
+                statistics = call.statistics(piece.row, group)
+                for edges in call.edges_into(walk, piece, group, "grad"):
+                    for edge, weight in zip(edges, call.attention(edges, [statistics] * len(edges)), strict=True):
+                        term = edge.dropped(weight) * call.layout.per_head(call.given["grad"], edge.id, group)[0]
+                        delta[0] += term
+                        for total, factor in zip(sloped, (term, weight), strict=False):
+                            total[0] += edge.derivative(factor, 0)[1]
                 with walk.whole_rows(piece, group, sums):
                     _fill_record(call, piece.row, group, delta[0])
                     if has_d_query:

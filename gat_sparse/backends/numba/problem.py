@@ -27,6 +27,9 @@ class Problem:
         self.features = operands["edge_features"].width if "edge_features" in operands else 0
         self.feature_layout = Layout(spec.heads, self.features or 1, self.element, layout)
         self.feature_route = self._route_features() if self.features else None
+        # How many edges share a vector for their softmax. Fewer than four, or long rows, gain nothing by it.
+        is_short = layout.vectors <= 4 and "edge" not in operands and self.feature_route in (None, "by head")
+        self.batch = 4 if spec.softmax and is_short and layout.lanes >= 4 * layout.period and self.features <= 16 else 1
         self.wanted = [name for name, operand in operands.items() if operand.needs_grad]
 
         self.origin: dict[str, str] = {}

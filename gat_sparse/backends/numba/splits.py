@@ -119,6 +119,14 @@ class Walk:
         for slot in loop(piece.start, piece.stop):
             yield self.csr.entry(slot), self.csr.entry(slot + AHEAD)
 
+    def batches(self, piece: Piece, size: int) -> Iterator[list[tuple[tuple[Value, Value], tuple[Value, Value]]]]:
+        """What `edges` gives, `size` at a time, and then the rest one by one."""
+        rest = piece.stop - (piece.stop - piece.start) % size
+        for slot in loop(piece.start, rest, size):
+            yield [(self.csr.entry(slot + k), self.csr.entry(slot + (k + AHEAD))) for k in range(size)]
+        for edge in self.edges(piece._replace(start=rest)) if size > 1 else ():
+            yield [edge]
+
     @contextlib.contextmanager
     def first_pieces(self) -> Iterator[None]:
         with when(~self._tails, likely=True):

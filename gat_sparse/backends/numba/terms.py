@@ -1,6 +1,6 @@
 """What both passes know of a call, and of each edge: its key, its message, its logit and its dropout factor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gat_sparse.backends.numba import hashing
@@ -9,8 +9,8 @@ from gat_sparse.backends.numba.kernel import Stages, count_tasks
 from gat_sparse.backends.numba.layout import Row
 from gat_sparse.backends.numba.linear import pack_vector
 from gat_sparse.backends.numba.problem import Problem
-from gat_sparse.backends.numba.splits import CSR, MOST_TASKS, Walk
-from gat_sparse.backends.numba.vectors import Ops, lane_numbers, prefetch
+from gat_sparse.backends.numba.splits import CSR, MOST_TASKS, Piece, Walk
+from gat_sparse.backends.numba.vectors import Ops, exp, lane_numbers, prefetch
 
 
 class Pass:
@@ -89,6 +89,25 @@ class Pass:
         own = edges + edge_id * features
         return own if loops is None else where(edge_id < count, own, loops + (edge_id - count) * features)
 
+    def edges_into(self, walk: Walk, piece: Piece, group: Number, *prefetched: str) -> Iterator[list["Edge"]]:
+        """A target's edges, a few at a time."""
+        for batch in walk.batches(piece, self.problem.batch):
+            for _, (source, edge_id) in batch:
+                self.prefetch_source(source, group)
+                self.prefetch_edge(edge_id, group, *prefetched)
+            yield [Edge(self, group, source, piece.row, edge_id) for (source, edge_id), _ in batch]
+
+    def exp_each(self, exponents: Sequence[Value]) -> list[Value]:
+        return self.layout.split(exp(self.layout.join(exponents)), len(exponents))
+
+    def attention(self, edges: Sequence["Edge"], statistics: Sequence[tuple[Row, Row]]) -> list[Value]:
+        """Each edge's weight before dropout, from its target's `row_max` and `inv_sum`."""
+        if not self.problem.spec.softmax:
+            return [edge.logit() for edge in edges]
+        pairs = list(zip(edges, statistics, strict=True))
+        exps = self.exp_each([edge.logit() - row_max[0] for edge, (row_max, _) in pairs])
+        return [value * inv_sum[0] for value, (_, inv_sum) in zip(exps, statistics, strict=True)]
+
     def prefetch_row(self, role: str, node: Value, group: Number) -> None:
         width = self.problem.width(role) // self.layout.groups
         prefetch(self.row(role, node, group).pointer, width)
@@ -122,7 +141,7 @@ class Edge:
     ) -> None:
         self.call, self.group, self.id, problem = call, group, edge_id, call.problem
         self._value = call.row("value", source, group) if problem.sums else None
-        self._target, self._own = target, self._read_own()
+        self.target, self._own = target, self._read_own()
         if problem.features:
             self.features = call.features_in(call.given["edge_features"], call.arrays.get("loop_features"), edge_id)
             self._own = None if problem.feature_route == "by target" else self._project_features()
@@ -167,6 +186,9 @@ class Edge:
             return self._value[vector] + self._own[vector]
         return self._value[vector]
 
+    def dot_message(self, row: Row) -> Value:
+        return self.call.layout.sum_channels(lambda vector: row[vector] * self.message(vector))
+
     def _operands(self, vector: Number) -> tuple[Any, ...]:
         key = self._key[vector] if self._own is None else self._key[vector] + self._own[vector]
         return key, self._query[vector], None if self._att is None else self._att[vector], self.call.constant, Ops
@@ -181,7 +203,7 @@ class Edge:
 
             total = term(0) if score.per_head else call.layout.sum_channels(term)
             if "feature_query" in call.arrays:
-                total += self.dot_features(call.arrays["feature_query"], self._target)
+                total += self.dot_features(call.arrays["feature_query"], self.target)
             terms.append(score.logit(total, call.constant))
         if "edge_logits" in call.given:
             terms.append(call.layout.per_head(call.given["edge_logits"], self.id, self.group)[0])
