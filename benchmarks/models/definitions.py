@@ -126,6 +126,18 @@ class TrafficForecaster(nn.Module):
         return self.head(self.lstm(history)[0][:, -1])
 
 
+class MoleculeTransformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(TransformerConv(width, 24, heads=4, edge_dim=13) for width in (30, 96, 96, 96))
+        self.head = nn.Linear(96, 1)
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_attr: Tensor, batch: Tensor) -> Tensor:
+        for conv in self.convs:
+            x = F.gelu(conv(x, edge_index, edge_attr))
+        return self.head(global_mean_pool(x, batch))
+
+
 class Model(NamedTuple):
     name: str
     build: Callable[[], nn.Module]
@@ -158,6 +170,19 @@ TUNED = [
     ),
 ]
 # For models added after tuning has finished, to show what an untuned one gets.
-UNTUNED: list[Model] = []
+UNTUNED = [
+    Model(
+        "GATv2 with jumping knowledge",
+        lambda: GAT(7, 48, 4, 2, heads=3, v2=True, jk="cat", dropout=0.1),
+        data.minesweeper,
+    ),
+    Model(
+        "molecule Transformer",
+        MoleculeTransformer,
+        functools.partial(data.molecules, count=128, features=30, edge_features=13),
+        F.mse_loss,
+    ),
+    Model("wide-headed GAT", lambda: GAT(10, 120, 2, 2, heads=5, norm="layer_norm"), data.tolokers),
+]
 
 MODELS = {model.name: model for model in TUNED + UNTUNED}
