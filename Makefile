@@ -3,8 +3,8 @@ VENV ?= .venv
 MAMBA ?= micromamba
 TORCH := torch==2.13.0
 NEWEST_TORCH := torch==2.14.1
-# The oldest Triton that we support, and the newest that a torch release pins.
-TRITONS := 3.4.0 3.9.0
+# The oldest Triton that we support, and one that needs other limits on registers. `test-full` has the newest.
+TRITONS := 3.4.0 3.6.0
 
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet

@@ -144,7 +144,7 @@ def state_of(module: Module) -> tuple[list[Any], list[Any]]:
     for owner in (module, *children):
         hooks += [
             value
-            for name, value in vars(owner).items()
+            for name, value in list(vars(owner).items())
             if name.endswith("ward_hooks") or name.endswith("ward_pre_hooks")
         ]
     return members, [registry for registry in hooks if isinstance(registry, dict)] + [vars(child) for child in children]

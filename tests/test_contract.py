@@ -418,6 +418,7 @@ EDITS = {
     "forward": lambda conv: [
         setattr(lin, "forward", lambda x, w=lin.weight: (x @ w.t()).sin()) for lin in linears(conv).values()
     ],
+    "class": lambda conv: [setattr(lin, "__class__", Sine) for lin in linears(conv).values()],
     "step hook": lambda conv: conv.register_message_forward_hook(lambda _m, _i, out: out.sin()),
     "step": lambda conv: setattr(conv, "update", lambda inputs: inputs.sin()),
     "flow": lambda conv: setattr(conv, "flow", "target_to_source"),
@@ -425,6 +426,11 @@ EDITS = {
     "dtype": lambda conv: conv.float(),
     "frozen": lambda conv: conv.requires_grad_(False),
 }
+
+
+class Sine(pyg.Linear):
+    def forward(self, x):
+        return super().forward(x).sin()
 
 
 def linears(conv):

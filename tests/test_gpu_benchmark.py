@@ -17,12 +17,12 @@ from benchmarks.results import Results
 from benchmarks.worker import Worker, WorkerError
 from tests.support import ROOT
 
+pytestmark = pytest.mark.full
+
 OURS = "triton" if torch.cuda.is_available() else "gat_sparse"
 # Compiled PyG is traced, but gets no generated code: that would take minutes.
 STARTUP = """
 import sys
-
-pytestmark = pytest.mark.full
 if "benchmarks.worker" in " ".join(sys.orig_argv):
     import functools, torch, tests.planted_faults
     torch.compile = functools.partial(torch.compile, backend="eager")

@@ -124,8 +124,10 @@ def test_opcheck(layer, attention, fused):
     assert [operator.name() for operator, _ in calls] == ["gat_sparse::attend"] * steps + [
         "gat_sparse::attend_backward"
     ] * steps
-    for call in calls[:steps]:
-        torch.library.opcheck(*call)
+    for operator, (values, *rest) in calls[:steps]:
+        torch.library.opcheck(
+            operator, ([value.detach().requires_grad_(value.requires_grad) for value in values], *rest)
+        )
     for call in calls[steps:]:
         with torch.no_grad():
             torch.library.opcheck(*call, test_utils=("test_schema", "test_faketensor"))

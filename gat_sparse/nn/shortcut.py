@@ -24,22 +24,24 @@ class Shortcut:
     """A call on one `x`, without edge features, whose other operands were all parameters of the layer."""
 
     def __init__(self, layer: Any, spec: Spec, tensors: dict[str, Tensor], x: Tensor) -> None:
-        layer.__dict__["_shortcut"] = self  # first, since it is a part of the state
         self.spec, self.reverse = spec, layer.flow == "target_to_source"
         self.operands: dict[str, Any] = {**tensors, "x_source": None}
         self._parameters = [tensor for name, tensor in tensors.items() if name != "x_source"]
+        self._children = list(layer.children())
         self._members, self._registries = state_of(layer)
         # Holding them keeps their ids from being reused.
-        self._held = [value for value in self._values(layer) if value is not self]
+        self._held = [value for value in list(self._values(layer)) if type(value) is not Shortcut]
+        self._state = None  # other threads can see this object before it has a state, of which it is a part
+        layer.__dict__["_shortcut"] = self
         self._state = self._read_state(layer, x)
 
     def _values(self, layer: Any) -> Any:
         return chain(layer.__dict__.values(), *self._members)
 
-    def _read_state(self, layer: Any, x: Tensor) -> tuple[Any, ...]:
+    def _read_state(self, layer: Any, x: Tensor) -> Any:
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), is_transforming(), is_recording()
         objects = *map(id, self._values(layer)), *map(len, self._registries), *map(_requires_grad, self._parameters)
-        return modes, objects, _kind_of(x), layer._steps()
+        return modes, objects, _kind_of(x), type(layer), layer._steps(), *map(type, self._children)
 
     def take(self, layer: Any, x: Any, adjacency: Any) -> Tensor | None:
         """The output, unless this call may differ from the remembered one."""
@@ -59,6 +61,6 @@ def remember(layer: Any, spec: Spec, tensors: dict[str, Tensor], x: Tensor) -> N
         is_own
         and "x_source" in tensors
         and "_stock_steps" in vars(type(layer))
-        and not _ARRAYS.intersection(map(type, vars(layer).values()))
+        and not _ARRAYS.intersection(map(type, list(vars(layer).values())))
     ):
         Shortcut(layer, spec, tensors, x)
