@@ -51,7 +51,8 @@ class ShardCall(Call):
 
         if self.dropout:
             _separate_random_streams(self.halo.peers, self.own.device)
-        self.sends_input = self.own.layout == torch.strided and self.own.size(-1) < width
+        # At equal widths, sent input spares a copy of the own rows, and sent projections a copy of the halo's.
+        self.sends_input = self.own.layout == torch.strided and self.own.size(-1) < width + self.halo.is_thin
         if self.sends_input:
             self.x_src = self.halo.extend(self.own).flatten(0, -2)
 

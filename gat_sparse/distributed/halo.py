@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gat_sparse.backends.numba.memory import use_huge_pages
 from gat_sparse.distributed.peers import Peers
 
 
@@ -14,6 +15,7 @@ class Halo:
     def __init__(self, peers: Peers, owned: int, index: Tensor, sent: list[int], received: list[int]) -> None:
         self.peers, self.owned, self.index, self.sent, self.received = peers, owned, index, sent, received
         self.exchanges = self.bytes_sent = 0
+        self.is_thin = 4 * sum(peers.gather(sum(received))) < sum(peers.gather(owned))  # the same on every rank
 
     def extend(self, rows: Tensor) -> Tensor:
         """The own nodes' rows, then the halo's, in the last dimension but one. Ranks must agree on their form."""
@@ -23,9 +25,16 @@ class Halo:
             return self.extend(rows.transpose(0, 1).flatten(1)).unflatten(1, rows.shape[::2]).transpose(0, 1)
         return _Exchange.apply(rows, self, False)
 
+    def _with_own(self, rows: Tensor, more: int) -> Tensor:
+        """A copy of the own nodes' rows, with room for `more`."""
+        out = rows.new_empty(self.owned + more, rows.size(1))
+        if out.is_cpu and type(out) is Tensor:
+            use_huge_pages(out)
+        out[: self.owned] = rows[: self.owned]
+        return out
+
     def fetch(self, rows: Tensor) -> Tensor:
-        out = rows.new_empty(self.owned + sum(self.received), rows.size(1))
-        out[: self.owned] = rows
+        out = self._with_own(rows, sum(self.received))
         outgoing = rows.index_select(0, self.index)
         self.peers.all_to_all(outgoing, self.sent, self.received, out[self.owned :])
         self.bytes_sent += outgoing.nbytes
@@ -33,7 +42,7 @@ class Halo:
 
     def give_back(self, rows: Tensor) -> Tensor:
         """The transpose of `fetch`: owners add up the gradients of their rows' copies."""
-        out, outgoing = rows[: self.owned].clone(), rows[self.owned :]
+        out, outgoing = self._with_own(rows, 0), rows[self.owned :]
         incoming = self.peers.all_to_all(outgoing, self.received, self.sent)
         self.bytes_sent += outgoing.nbytes
         for index, part in zip(self.index.split(self.sent), incoming.split(self.sent), strict=True):
