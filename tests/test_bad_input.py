@@ -87,6 +87,12 @@ def test_bad_fill_value_and_size():
         GATConv(FEATURES, 4)(X, EDGES, size=(4, 9))
 
 
+def test_a_negative_number_of_targets_never_reaches_a_kernel(fused):
+    weights, values, no_edges = (part.to(fused.device) for part in (torch.ones(0), torch.ones(3, 1, 2), EDGES[:, :0]))
+    with pytest.raises(ValueError, match="must not be negative"):
+        gat_sparse.weighted_sum(weights, values, no_edges, -2, backend=fused.backend)
+
+
 def test_a_broken_csr_matrix():
     broken = torch.sparse_csr_tensor(
         torch.tensor([0, 9, 1, 2, 3]), EDGES[0], torch.ones(3), (4, 4), check_invariants=False

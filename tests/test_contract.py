@@ -404,6 +404,39 @@ def test_a_training_step_on_a_new_graph_is_short(layer, monkeypatch):
     assert 0 < count[0] <= 2500
 
 
+def test_sparse_features_without_targets(target):
+    (ours, theirs), (x, edge_index, _) = make_pair("GATConv", target), inputs()
+    found, expected = (
+        conv(*place(((given, None), edge_index), conv)) for conv, given in ((ours, x.to_sparse()), (theirs, x))
+    )
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("frozen", [None, "lin_dst", "lin_edge"])
+def test_inputs_may_change_in_place_where_pyg_does_not_hold_them(frozen, target):
+    def run(conv):
+        def call(x, edge_index, edge_attr):
+            targets, edge_attr, conv.fill_value = 2 * x, 2 * edge_attr, 2 * edge_attr[0]
+            out = conv((x, targets), edge_index, edge_attr)
+            {None: conv.fill_value, "lin_dst": targets, "lin_edge": edge_attr}[frozen].add_(1)
+            return out
+
+        if frozen:
+            getattr(conv, frozen).requires_grad_(False)
+        return outcome(conv, *arguments, call=call)
+
+    arguments, options = inputs(3), {"edge_dim": 3, "add_self_loops": frozen is None}
+    assert_close(*map(run, make_pair("GATConv", target, (FEATURES, FEATURES), **options)))
+
+
+def test_a_layer_that_was_called_can_be_parametrised_and_copied():
+    pair, arguments = make_pair("GATConv", AUTO), inputs()
+    assert_matches(*pair, *arguments)
+    for conv in pair:
+        parametrize.register_parametrization(conv, "att_src", torch.nn.Tanh())
+    assert_matches(*map(copy.deepcopy, pair), *arguments)
+
+
 EDITS = {
     "attribute": lambda conv: (
         setattr(conv, "concat", False) or setattr(conv, "bias", None) or setattr(conv, "root_weight", False)

@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 import torch._dynamo.testing
+from torch.utils.checkpoint import checkpoint
 
+from gat_sparse import GATConv
 from gat_sparse.backends.numba import linear
 from gat_sparse.nn import call
 from tests.conftest import Target
@@ -167,6 +169,13 @@ def test_raw_rows_are_summed_first_where_sources_far_outnumber_targets(in_channe
     if not options:
         assert_matches(*pair, (x[0][:100], x[1]), edge_index % 100)
         assert calls == [1]
+
+
+def test_a_lazy_layer_sums_first_from_its_first_call():
+    conv, sources = GATConv((-1, -1), 1, heads=128), torch.randn(9000, 128)
+    out = checkpoint(conv, (sources, sources[:5]), torch.randint(5, (2, 20)), use_reentrant=False)
+    out.view(-1).square().sum().backward()
+    assert conv.lin_src.weight.grad.any()
 
 
 def unflipped(conv):

@@ -217,6 +217,18 @@ def test_training_on_forces(layer, target, either_scatter):
     assert_close(*(outcome(conv, *arguments, call=functools.partial(forces, conv)) for conv in pair))
 
 
+def test_second_derivatives_under_hooks_on_saved_tensors(layer):
+    def penalty(conv):
+        def call(x, edge_index):
+            with torch.autograd.graph.save_on_cpu():
+                return torch.autograd.grad(conv(x, edge_index).square().sum(), x, create_graph=True)
+
+        return outcome(conv, *arguments, call=call)
+
+    arguments = inputs()[:2]
+    assert_close(*map(penalty, auto_pair(layer, "cpu")))
+
+
 def test_second_derivatives_use_the_same_dropout_mask(layer, fused):
     ours, _ = make_pair(layer, fused, dropout=0.5)
     x, edge_index, _ = place(inputs(), ours)

@@ -60,7 +60,7 @@ class ShardCall(Call):
         """In the whole graph, so that every rank uses the same parameters, as DDP requires."""
         return self.shard.total_edges > 0 or (self.adds_loops and self.shard.total_nodes > 0)
 
-    def plan_to_sum_first(self, linear: Module, att: Tensor) -> bool:
+    def plan_to_sum_first(self, linear: Module, att: Tensor, root: Module | None) -> bool:
         return False  # ranks would choose differently, and some have no input of their remote sources
 
     def project(self, role: str, linear: Module, x: Tensor | None) -> None:

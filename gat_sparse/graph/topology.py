@@ -18,6 +18,8 @@ def is_too_large(edges: int, size: tuple[int, int]) -> bool:
 
 
 def check_counts(edges: int, size: tuple[int, int]) -> None:
+    if min(size) < 0:
+        raise ValueError(f"the numbers of source and target nodes must not be negative, but they are {size}")
     if is_too_large(edges, size):
         raise ValueError(
             f"a graph of {edges} edges on {size[0]} source and {size[1]} target nodes is too large: "

@@ -29,7 +29,7 @@ from gat_sparse.scores import Score
 
 
 def _may_change(attr: Tensor) -> bool:
-    """PyG copies edge features when it adds loops, so callers may update them in place before the backward pass.
+    """PyG does not hold edge features if it adds loops or their projection is frozen, so callers may update them.
 
     Only a large table of wide input features is trusted to stay, since its copy would be most of a step's memory.
     """
@@ -192,7 +192,7 @@ class Call:
         """`att` dotted with each head of `linear(x)`, which is not built if `att` can be folded into the weight."""
         self._initialise(linear, x)
         weight = fold(linear, att, self.layer.heads)
-        if weight is None:
+        if weight is None or (weight.requires_grad and not linear.weight.requires_grad):  # PyG would not hold `x`
             self.tensors[role] = node_scores(self._by_head(self.linear(linear, x)), att)
         elif self._takes(x, weight):
             self.tensors["x_source" if x is self.x_src else "x_target"], self.tensors[role + "_weight"] = x, weight
@@ -200,9 +200,12 @@ class Call:
             check_linear(x, weight, "x")
             self.tensors[role] = F.linear(x, weight)
 
-    def plan_to_sum_first(self, linear: Module, att: Tensor) -> bool:
+    def plan_to_sum_first(self, linear: Module, att: Tensor, root: Module | None) -> bool:
         """Leaves `linear` of the sources until after their sum, if that is possible and cheaper."""
         x, layer = self.x_src, self.layer
+        if root is not None and self.x_dst is not None:  # a lazy layer's first call takes the route of its later ones
+            self._initialise(root, self.x_dst)
+        self._initialise(linear, x)
         plain = plain_parameters(linear) if self.fuses and not (self.weighs or self.batch or is_observed()) else None
         if plain is None or plain[1] is not None or not self._takes(x, plain[0]) or att.dtype != x.dtype:
             return False
@@ -240,12 +243,14 @@ class Call:
                 tensors["edge"] = edge_scores(linear, attr, att, layer.heads, layer.out_channels)
             return
         check_linear(attr, weight, "edge_attr")
-        tensors["edge_features"] = attr.clone() if self.loops and _may_change(attr) else attr
+        tensors["edge_features"] = (
+            attr.clone() if (self.loops or not linear.weight.requires_grad) and _may_change(attr) else attr
+        )
         tensors["edge_weight"] = weight
         if self.loops and isinstance(layer.fill_value, str) and layer.fill_value in SUMS:
             self.fill = SUMS[layer.fill_value]
         elif self.loops:
-            tensors["loop_features"] = loop_features(self.edges, attr, layer.fill_value)
+            tensors["loop_features"] = loop_features(self.edges, attr, layer.fill_value).clone()
 
     def _by_head(self, rows: Tensor) -> Tensor:
         return rows.reshape(-1, self.layer.heads, self.layer.out_channels)

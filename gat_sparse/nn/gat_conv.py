@@ -65,8 +65,9 @@ class GATConv(LoopedConv, pyg.GATConv):
         tensors, lin = call.tensors, self.lin
         lin_src, lin_dst = (self.lin_src, self.lin_dst) if lin is None else (lin, lin)
         one_projection = lin is not None and isinstance(x, Tensor) and not isinstance(edge_index, Shard)
-        sums_first = not one_projection and call.plan_to_sum_first(lin_src, self.att_src)
-        call.add_root(getattr(self, "res", None))
+        res = getattr(self, "res", None)
+        sums_first = not one_projection and call.plan_to_sum_first(lin_src, self.att_src, res)
+        call.add_root(res)
         if not sums_first:
             call.project("value", lin_src, call.x_src)
 
@@ -85,7 +86,7 @@ class GATConv(LoopedConv, pyg.GATConv):
         if one_projection:
             tensors["att_target"] = self.att_dst
         elif call.x_dst is None:
-            tensors["query"] = call.x_src.new_zeros(call.edges.size[1], self.heads).to(self.att_src.dtype)
+            tensors["query"] = self.att_src.new_zeros(call.edges.size[1], self.heads)
         else:
             call.project_to_scores("query", lin_dst, call.x_dst, self.att_dst)
         if call.edge_attr is not None and call.has_edges():

@@ -35,6 +35,9 @@ class Shortcut:
         layer.__dict__["_shortcut"] = self
         self._state = self._read_state(layer, x)
 
+    def __deepcopy__(self, _: Any) -> None:
+        """A parametrised layer is copied without its `__getstate__`."""
+
     def _values(self, layer: Any) -> Any:
         return chain(layer.__dict__.values(), *self._members)
 

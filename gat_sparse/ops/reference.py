@@ -95,6 +95,15 @@ def gradients(
     def run(fresh: dict[str, Tensor]) -> Tensor:
         return attend(spec, edges, {**tensors, **fresh}, kept)
 
-    # vjp gives each input its own partial derivative, even where one was computed from another.
+    # Aliases, or vjp, give each input its own partial derivative, even where one was computed from another.
     with torch.autocast(grad.device.type, enabled=False):
+        if torch.is_grad_enabled() and not is_transforming():  # vjp refuses to run under hooks on saved tensors
+            aliases = {name: tensors[name].view_as(tensors[name]).requires_grad_() for name in wanted}
+            found = torch.autograd.grad(
+                run(aliases), list(aliases.values()), grad, create_graph=True, allow_unused=True
+            )
+            return {
+                name: torch.zeros_like(tensors[name]) if part is None else part
+                for name, part in zip(wanted, found, strict=True)
+            }
         return torch.func.vjp(run, {name: tensors[name] for name in wanted})[1](grad)[0]

@@ -22,4 +22,4 @@ def attend_raw_rows(spec: Spec, edges: Edges, scored: dict[str, Tensor], x: Tens
     summing = Spec(spec.backend, None, 1, x.size(1), softmax=False)
     sums = attend(summing, split_targets(edges, spec.heads), {"value": x, "edge_logits": weights.view(-1, 1)})
     by_head = torch.einsum("thf,hcf->thc", sums.view(-1, spec.heads, x.size(1)), weight.unflatten(0, (spec.heads, -1)))
-    return by_head.flatten(1) if spec.output == "concat" else by_head.mean(1)
+    return (by_head.flatten(1) if spec.output == "concat" else by_head.mean(1)).contiguous()
