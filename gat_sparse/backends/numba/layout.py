@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gat_sparse.backends.numba import processor
-from gat_sparse.backends.numba.emit import Number, Pointer, Value, Variable, loop, on_stack, size_of
+from gat_sparse.backends.numba.emit import FLOAT64, Number, Pointer, Value, Variable, loop, on_stack, size_of
 from gat_sparse.backends.numba.kernel import Stages
 from gat_sparse.backends.numba.vectors import (
     concatenate,
@@ -140,6 +140,15 @@ class Layout:
 
     def sum_products(self, first: Row, second: Row) -> Value:
         return self.sum_channels(lambda vector: first[vector] * second[vector])
+
+    def sum_products_exactly(self, first: Row, second: Row) -> Value:
+        """In fp64 if the rows are long: for a sum that all of a target's edges subtract, whose error adds up."""
+        if self.vectors <= MOST_UNROLLED:
+            return self.sum_products(first, second)
+        total = Variable(zeros := full(FLOAT64, self.lanes, 0))
+        for vector in self.each():
+            total.value += first[vector].to(zeros.type) * second[vector].to(zeros.type)
+        return sum_cycles(total.value, self.period).to(self.full(0).type)
 
     def join(self, per_head: Sequence[Value]) -> Value:
         """One vector with several edges' per-head values, so that one `exp` serves them all."""

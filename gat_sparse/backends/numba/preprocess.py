@@ -45,7 +45,8 @@ def _preprocess_row(call: Gradients, target: Value, group: Number, given_grad: P
     elif call.copies_grad:
         layout.pack(layout.in_callers_rows(given_grad, 0, group), layout.channels, grad)
     if problem.spec.softmax:
-        _fill_record(call, target, group, layout.sum_products(grad, layout.row(call.arrays["sum"], target, group)))
+        delta = layout.sum_products_exactly(grad, layout.row(call.arrays["sum"], target, group))
+        _fill_record(call, target, group, delta)
     if problem.sums_dout_dscore:
         d_query = layout.sum_products(grad, layout.row(call.arrays["dout_dscore"], target, group))
         # A target without edges passes on no gradient, not even as inf * 0.
