@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from gat_sparse.backends.numba import passes
 from tests.conftest import Target
 from tests.oracle import dense_layer
 from tests.support import (
@@ -60,6 +61,13 @@ def inputs(edge_dim=None, sources=NODES, targets=None, hub=220):
 def test_option_grid(name, options, attention, target):
     pair = make_pair(name, target, **options)
     assert_matches(*pair, *inputs(options.get("edge_dim")), return_attention_weights=attention)
+
+
+@pytest.mark.parametrize("few_edges", [0, 1000], ids=["saved sums", "a second walk"])
+@pytest.mark.parametrize("options", [*OPTIONS["GATConv"], {"heads": 3, "out_channels": 70}], ids=str)
+def test_both_cpu_routes_to_gats_delta(options, few_edges, monkeypatch):
+    monkeypatch.setattr(passes, "FEW_EDGES", few_edges)
+    assert_matches(*make_pair("GATConv", Target("numba", "cpu"), **options), *inputs(options.get("edge_dim")))
 
 
 @pytest.mark.parametrize("edge_dim", [None, 3])

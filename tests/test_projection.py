@@ -87,6 +87,20 @@ def test_skipping_zeros_hides_no_inf(where):
     assert all(map(torch.equal, *found))
 
 
+@pytest.mark.parametrize("flaw", [None, "x", "weight"])
+@pytest.mark.parametrize(("name", "features"), [("GATConv", 700), ("TransformerConv", 70)])
+def test_nodes_that_the_loss_does_not_reach(name, features, flaw):
+    x, edge_index, found = torch.randn(900, features), torch.randint(150, (2, 400)), []
+    x[700, 3] = math.inf if flaw == "x" else 0
+    for conv in make_pair(name, NUMBA, features, 40, heads=3):
+        weight = (conv.lin if name == "GATConv" else conv.lin_skip).weight
+        weight.data[5, 69] = math.inf if flaw == "weight" else 0
+        rows = x.double().requires_grad_()
+        found.append(torch.autograd.grad(conv(rows, edge_index)[[0, 1, 500]].sum(), [rows, weight]))
+    assert all(gradient.isfinite().all() for gradient in found[1]) == (flaw is None)
+    torch.testing.assert_close(*found, equal_nan=True)
+
+
 def test_products_repeat_bit_for_bit():
     ours, _ = make_pair("GATv2Conv", NUMBA, 70, 20, torch.float32, heads=3)
     arguments, threads, runs = (

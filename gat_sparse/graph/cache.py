@@ -41,13 +41,8 @@ def look_up(backend: str, source: Tensor, target: Tensor, size: tuple[int, int])
     edges, storage = source.size(0), source.untyped_storage()
     check_counts(edges, size)
     owner, key = id(storage), (source.storage_offset(), edges, size)
-    with _lock:
-        held = _entries.pop(owner, None)
-        entry = _entries[owner] = held or (weakref.ref(storage, lambda _: _forget(owner)), {})
-        if len(_entries) > MOST_STORAGES:
-            _forget(next(iter(_entries)))
-    slices = entry[1]
-    topology = slices.get(key)
+    held = _entries.get(owner)
+    topology = None if held is None else held[1].get(key)
     if topology is not None:
         topology.record_stream()
 
@@ -56,10 +51,14 @@ def look_up(backend: str, source: Tensor, target: Tensor, size: tuple[int, int])
         check_indices(source, target, size)
         raise RuntimeError("edge_index was changed while it was being checked")
     if topology is None or index is not topology.index:
-        with _lock:
-            topology = slices[key] = Topology(index, size)
-            if len(slices) > MOST_PER_STORAGE:
-                del slices[next(iter(slices))]
+        topology = Topology(index, size)
+    with _lock:
+        _, slices = _entries[owner] = _entries.pop(owner, None) or (weakref.ref(storage, lambda _: _forget(owner)), {})
+        slices[key] = topology
+        if len(slices) > MOST_PER_STORAGE:
+            del slices[next(iter(slices))]
+        if len(_entries) > MOST_STORAGES:
+            _forget(next(iter(_entries)))
     return topology
 
 

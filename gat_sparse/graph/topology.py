@@ -69,13 +69,12 @@ class Topology:
     def csr(self, backend: str, by_source: bool, loops: bool) -> tuple[Tensor, ...]:
         if self._shared:
             self.record_stream()
-        key = backend, by_source, loops
-        csr = self._csr.get(key)
-        if csr is None:
-            end, rows = int(by_source == self.flipped), self.size[not by_source]
-            csr = backends.load(backend).group(self.index, end, rows, min(self.size) if loops else 0)
-            if not self._shared or self._share(csr):
-                self._csr[key] = csr
+        if (key := (backend, by_source, loops)) in self._csr:
+            return self._csr[key]
+        end, rows = 1 if by_source == self.flipped else 0, self.size[not by_source]
+        csr = backends.load(backend).group(self.index, end, rows, min(self.size) if loops else 0)
+        if not self._shared or self._share(csr):
+            self._csr[key] = csr
         return csr
 
     def derive(self, key: Any, make: Callable[[], Any]) -> Any:

@@ -57,7 +57,7 @@ class Attend(torch.autograd.Function):
     def forward(ctx: Any, problem: tuple[Plan, Topology], *values: Tensor) -> Tensor:
         plan, topology = problem
         out, *saved = plan.kernels.forward(dict(zip(plan.names, readable(values), strict=True)), topology)
-        pick = dict(zip(plan.names, values, strict=True)).__getitem__
+        pick = values.__getitem__
         unread, saved = list(map(pick, plan.unread)), [*map(pick, plan.read), *saved]
         ctx.save_for_backward(*saved)
         ctx.state = plan, topology, unread, list(map(_form_of, unread + saved)), list(map(version_of, unread))
@@ -66,19 +66,20 @@ class Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         plan, topology, unread, forms, versions = ctx.state
-        held, names = [*unread, *ctx.saved_tensors], plan.unread + plan.read
+        held, names, spec = [*unread, *ctx.saved_tensors], plan.held, plan.spec
         if list(map(_form_of, held)) != forms:  # `module.half()` and `.data` go unnoticed by autograd
             raise RuntimeError("a parameter or input changed its dtype, device or shape since the forward pass")
 
         found = None
         if not reference.is_needed(grad) and ORDINARY.issuperset(map(type, held)):
             *held, grad = readable([*held, grad])
-            arguments = dict(zip(names, held, strict=False)), held[len(names) :], grad, topology
-            found = attempt(plan.spec.backend, plan.spec.falls_back, grad.device, plan.kernels.backward, *arguments)
+            tensors, saved = dict(zip(names, held, strict=False)), held[len(names) :]
+            run = plan.kernels.backward
+            found = attempt(spec.backend, spec.falls_back, grad.device, run, tensors, saved, grad, topology)
         if found is None:
             if list(map(version_of, unread)) != versions:
                 raise RuntimeError("a parameter was modified in place since the forward pass")
-            found = reference.gradients(plan.spec, topology, dict(zip(names, held, strict=False)), plan.wanted, grad)
+            found = reference.gradients(spec, topology, dict(zip(names, held, strict=False)), plan.wanted, grad)
         return None, *map(found.get, plan.names)
 
 

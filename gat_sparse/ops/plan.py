@@ -41,10 +41,12 @@ class Plan:
         self.row_places = [operands.ROWS.get(name, operands.SLOTS + 1 + k) for k, name in enumerate(tensors)]
 
         # First derivatives do not read these, so torch would let them change in place before the backward pass.
-        self.unread = [name for name in tensors if name.endswith("bias")]
+        unread = [name for name in tensors if name.endswith("bias")]
         if not any(name.startswith("x_") for name in self.wanted):
-            self.unread += [name for name in tensors if name.endswith("_weight") and name != "edge_weight"]
-        self.read = [name for name in tensors if name not in self.unread]
+            unread += [name for name in tensors if name.endswith("_weight") and name != "edge_weight"]
+        read = [name for name in tensors if name not in unread]
+        self.held = unread + read
+        self.unread, self.read = (list(map(self.names.index, names)) for names in (unread, read))  # their places
 
 
 def find_plan(

@@ -11,7 +11,7 @@ from gat_sparse.backends.numba.gradients import Gradients, Shares, most_shares
 from gat_sparse.backends.numba.kernel import Stages
 from gat_sparse.backends.numba.layout import Row
 from gat_sparse.backends.numba.loops import fill_loops_backward
-from gat_sparse.backends.numba.preprocess import preprocess_sums, preprocess_weights
+from gat_sparse.backends.numba.preprocess import preprocess_by_walk, preprocess_sums
 from gat_sparse.backends.numba.problem import Problem
 from gat_sparse.backends.numba.products import Matrix
 from gat_sparse.backends.numba.splits import MOST_TASKS
@@ -23,8 +23,8 @@ def backward(problem: Problem, stages: Stages, given: dict[str, Any]) -> None:
     call, kept = Gradients(problem, stages, given), None
     if problem.sums:
         preprocess_sums(call)
-    elif problem.spec.softmax:
-        preprocess_weights(call)
+    if problem.spec.softmax and not problem.saves_sum:
+        preprocess_by_walk(call)
     if problem.feature_route == "by target":
         kept = _walk_features(call)
     elif "query" in call.gradients and not (problem.per_head and problem.spec.softmax):
@@ -47,10 +47,7 @@ def _recompute(call: Gradients, edges: list[Edge], d_weight: Value | None = None
     records, softmax, found = [call.record(edge.target, edge.group) for edge in edges], call.problem.spec.softmax, []
     weights = call.attention(edges, [(record["row_max"], record["inv_sum"]) for record in records if softmax])
     for edge, record, weight in zip(edges, records, weights, strict=True):
-        if call.problem.sums:
-            own = edge.dot_message(record["grad"])
-        else:
-            own = call.layout.per_head(call.given["grad"], edge.id, edge.group)[0]
+        own = call.d_weight(edge)
         total = edge.dropped(own if d_weight is None else own + d_weight)
         found.append((edge.dropped(weight), weight * (total - record["delta"][0]) if softmax else total))
     return found

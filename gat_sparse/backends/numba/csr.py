@@ -99,8 +99,7 @@ def _sorter() -> Kernel:
 
 
 def group(index: Tensor, end: int, rows: int, loops: int) -> tuple[Tensor, Tensor]:
-    edges = index.size(1)
-    ptr, entries = index.new_empty(rows + 2), index.new_empty(edges + loops + OVERRUN, 2)
-    use_huge_pages(entries)
+    edges, ptr = index.size(1), index.new_empty(rows + 2)
+    use_huge_pages(entries := index.new_empty(edges + loops + OVERRUN, 2))
     _sorter()(index.data_ptr(), ptr.data_ptr(), entries.data_ptr(), end, edges, rows, loops)
     return ptr, entries

@@ -9,7 +9,7 @@ from gat_sparse.backends.numba.layout import Row
 from gat_sparse.backends.numba.problem import Problem
 from gat_sparse.backends.numba.products import Matrix, add_rows, rearrange
 from gat_sparse.backends.numba.splits import MOST_TASKS
-from gat_sparse.backends.numba.terms import Pass
+from gat_sparse.backends.numba.terms import Edge, Pass
 from gat_sparse.backends.numba.vectors import clear
 
 SHARES_SIZE = 1 << 20  # the most elements that all the shares of a wide weight may take
@@ -74,6 +74,12 @@ class Gradients(Pass):
             else layout.row(self.given["grad"], target, group)
         )
         return found | {"grad": grad}
+
+    def d_weight(self, edge: Edge) -> Value:
+        """The gradient of an edge's weight after dropout."""
+        if self.problem.sums:
+            return edge.dot_message(self.record(edge.target, edge.group)["grad"])
+        return self.layout.per_head(self.given["grad"], edge.id, edge.group)[0]
 
     def grad_rows(self) -> Matrix:
         """The output's gradient in the kernels' layout."""

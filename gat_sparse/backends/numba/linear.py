@@ -4,12 +4,26 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gat_sparse.backends.numba import nonzeros
-from gat_sparse.backends.numba.emit import INT32, INT64, Pointer, Value, Variable, integer, loop, minimum, repeat, when
+from gat_sparse.backends.numba.emit import (
+    INT32,
+    INT64,
+    Pointer,
+    Value,
+    Variable,
+    integer,
+    loop,
+    maximum,
+    minimum,
+    repeat,
+    when,
+    where,
+)
 from gat_sparse.backends.numba.kernel import Stages, count_tasks
 from gat_sparse.backends.numba.products import (
     Matrix,
     add_rows,
     all_finite,
+    all_zero,
     multiply,
     rearrange,
     tile_parts,
@@ -22,6 +36,7 @@ from gat_sparse.backends.numba.vectors import clear, load, store
 PANEL = 96  # nodes that are worked on together, so that their rows stay in the cache
 TASK_SIZE = 1 << 19  # multiply-adds
 MOST_SHARES = 64  # ranges of nodes in the backward pass, each with its own share of the weights' gradients
+SMALL_SHARES = 1 << 17  # elements that the shares may take, however few the nodes
 BLOCK_SIZE = 1 << 16  # elements of a share that one task works on
 
 
@@ -142,7 +157,8 @@ class Projection:
 
 def _count_shares(nodes: Value, features: int, width: int, blocks: int) -> Value:
     """A power of two, which threads split evenly, and few enough to take less memory than the rows."""
-    most = minimum(minimum(nodes // PANEL, nodes * (features + width) // (8 * features * width)), MOST_SHARES)
+    fitting = maximum(nodes * (features + width) // 8, SMALL_SHARES) // (features * width)
+    most = minimum(minimum(nodes // PANEL, fitting), MOST_SHARES)
     wanted, shares = count_tasks(nodes * (features * width), blocks * TASK_SIZE, most), Variable(1)
     for _ in repeat(lambda: 2 * shares.value <= wanted):
         shares.value *= 2
@@ -177,7 +193,7 @@ def linear_backward(stages: Stages, x: Matrix, nodes: Value, linears: Sequence[L
             with when(first_feature == 0):
                 clear(mine + bias_start, linear.padded_width())
 
-        for first, rows in panels(start, stop):
+        for first, rows in _live_panels(x, linears, (start, stop), d_x, (first_feature, breadth)):
             for linear, (_, bias_start) in zip(linears, starts, strict=True):
                 if linear.d_bias is not None:
                     with when(first_feature == 0):
@@ -199,6 +215,26 @@ def linear_backward(stages: Stages, x: Matrix, nodes: Value, linears: Sequence[L
                 _add_weight_gradients(stages, x.at(first, first_feature), (rows, first_feature, width), learning)
 
     _add_shares(stages, shares, count, features, list(zip(linears, starts, strict=True)))
+
+
+def _live_panels(
+    x: Matrix, linears: Sequence[Linear], nodes: tuple[Value, Value], d_x: Pointer | None, block: tuple[Value, Value]
+) -> Iterator[tuple[Value, Value]]:
+    """Leaves out panels whose gradient is zero, as it is for the outer hops of a sampled batch, unless inf * 0 is due.
+
+    It clears their part of `d_x`, in a `block` of features given by its first and their number.
+    """
+    for first, rows in panels(*nodes):
+        zero = sum(all_zero(linear.rows.at(first).pointer, rows * linear.width) for linear in linears)
+        is_idle = Variable(zero == len(linears))
+        with when(is_idle.value, likely=False):
+            factors = [(linear.weight, integer(len(linear.positions) * x.stride)) for linear in linears]
+            factors.append((x.at(first).pointer, rows * x.stride))
+            is_idle.value = sum(all_finite(*factor) for factor in factors) == len(factors)
+            for row in loop(first, where(is_idle.value, first + rows, first)) if d_x is not None else ():
+                clear(Matrix(d_x, x.stride).at(row, block[0]).pointer, block[1])
+        with when(~is_idle.value):
+            yield first, rows
 
 
 def _widths(left: Value, whole: int, total: int) -> Iterator[int]:

@@ -19,6 +19,8 @@ from gat_sparse.backends.numba.problem import Problem
 if TYPE_CHECKING:
     from gat_sparse.graph.topology import Topology
 
+FEW_EDGES = 8  # a target's mean number, up to which a walk costs less than two saved rows
+
 _NUMBERS = dict.fromkeys(["sources", "targets", "edges", "chunk", "task_size", "threshold"], INT64)
 _NUMBERS |= {"kept_scale": FLOAT64, "constant": FLOAT64}
 _address: Any = Tensor.data_ptr
@@ -30,6 +32,10 @@ class _Compiled:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+        self.saved_widths = [
+            sum(width for end, width in problem.buffers.values() if end == wanted)
+            for wanted in ("sources", "targets", "loops")
+        ]
 
     def _kernel(self, write: Any, reals: Sequence[str], ends: Sequence[str]) -> Kernel:
         problem = self.problem
@@ -48,8 +54,10 @@ class _Compiled:
 
 
 @functools.cache
-def _compiled(spec: Spec, operands: tuple[tuple[str, Operand], ...]) -> _Compiled:
-    return _Compiled(Problem(spec, dict(operands)))
+def _compiled(spec: Spec, operands: tuple[tuple[str, Operand], ...]) -> tuple[_Compiled, _Compiled]:
+    """For graphs with few edges, and with many."""
+    few, many = (_Compiled(Problem(spec, dict(operands), has_few_edges)) for has_few_edges in (True, False))
+    return many if few.problem.saves_sum == many.problem.saves_sum else few, many
 
 
 class Kernels:
@@ -59,15 +67,13 @@ class Kernels:
         self.spec, self.names = spec, tuple(operands)
         general: Any = spec._replace(constant=0.0, dropout=0.0)
         self.compiled = _compiled(general, tuple(operands.items()))
-        problem = self.problem = self.compiled.problem
+        problem = self.problem = self.compiled[0].problem
         self.numbers = *dropout_constants(spec.dropout), spec.constant
         self.dtype, self.wanted, self.by_source = problem.dtype, problem.wanted, walks_by_source(problem)
         dtypes = {spec.dtype, *(kind.dtype for name, kind in operands.items() if name != "seed")}
         self.converts = dtypes != {self.dtype}
-        self.saved_widths = [
-            sum(width for end, width in problem.buffers.values() if end == wanted)
-            for wanted in ("sources", "targets", "loops")
-        ]
+        self.saved_widths = self.compiled[0].saved_widths
+        self.more_by_target = self.compiled[1].saved_widths[1] - self.saved_widths[1]
 
     def allocate(self, like: Tensor, sources: int, targets: int, edges: int, dtype: Any = None) -> list[Tensor]:
         out = like.new_empty(
@@ -76,6 +82,8 @@ class Kernels:
         if not self.wanted:
             return [out]
         by_source, by_target, by_loop = self.saved_widths
+        # The last factor is `edges > FEW_EDGES * targets`, in a form on which a compiled program needs no guard.
+        by_target += self.more_by_target * (2 * edges // (edges + FEW_EDGES * targets + 1))
         size = sources * by_source + targets * by_target + (by_loop and torch.sym_min(sources, targets) * by_loop)
         return [out, like.new_empty(size, dtype=self.dtype)]
 
@@ -88,7 +96,9 @@ class Kernels:
         outputs = self.allocate(topology.index, *counts, self.dtype)
         use_huge_pages(*outputs)
         pointers = map(_address, (*map(wide.get, self.names), *outputs, *csr))
-        self.compiled.forward(*pointers, *counts, splits.CHUNK, splits.TASK_SIZE, *self.numbers)
+        self.compiled[counts[2] > FEW_EDGES * counts[1]].forward(
+            *pointers, *counts, splits.CHUNK, splits.TASK_SIZE, *self.numbers
+        )
         return [outputs[0].to(self.spec.dtype), *outputs[1:]] if self.converts else outputs
 
     def backward(
@@ -101,7 +111,8 @@ class Kernels:
         gradients = list(map(_new_like, map(wide.get, self.wanted)))
         use_huge_pages(*gradients)
         pointers = map(_address, (*map(wide.get, self.names), grad, *saved, *gradients, *csr))
-        self.compiled.backward(*pointers, *topology.size, topology.edges, splits.CHUNK, splits.TASK_SIZE, *self.numbers)
+        kernel = self.compiled[topology.edges > FEW_EDGES * topology.size[1]].backward
+        kernel(*pointers, *topology.size, topology.edges, splits.CHUNK, splits.TASK_SIZE, *self.numbers)
         if self.converts:
             gradients = [
                 gradient.to(tensors[name].dtype) for name, gradient in zip(self.wanted, gradients, strict=True)

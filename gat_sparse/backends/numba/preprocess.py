@@ -44,7 +44,7 @@ def _preprocess_row(call: Gradients, target: Value, group: Number, given_grad: P
             grad[vector] *= 1 / layout.heads
     elif call.copies_grad:
         layout.pack(layout.in_callers_rows(given_grad, 0, group), layout.channels, grad)
-    if problem.spec.softmax:
+    if problem.saves_sum:
         delta = layout.sum_products_exactly(grad, layout.row(call.arrays["sum"], target, group))
         _fill_record(call, target, group, delta)
     if problem.sums_dout_dscore:
@@ -53,8 +53,8 @@ def _preprocess_row(call: Gradients, target: Value, group: Number, given_grad: P
         call.write_gradient("query", target, group, [where(call.statistics(target, group)[1][0] == 0, 0.0, d_query)])
 
 
-def preprocess_weights(call: Gradients) -> None:
-    """When the weights are the output, `delta` takes a walk, and a per-head query's gradient comes with it."""
+def preprocess_by_walk(call: Gradients) -> None:
+    """Without a saved sum, `delta` takes a walk, and a per-head query's gradient comes with it."""
     has_d_query = call.problem.per_head and "query" in call.gradients
     walk = call.walk(False, 3 if has_d_query else 1)
     for _ in walk.tasks():
@@ -64,7 +64,7 @@ def preprocess_weights(call: Gradients) -> None:
                 statistics = call.statistics(piece.row, group)
                 for edges in call.edges_into(walk, piece, group, "grad"):
                     for edge, weight in zip(edges, call.attention(edges, [statistics] * len(edges)), strict=True):
-                        term = edge.dropped(weight) * call.layout.per_head(call.given["grad"], edge.id, group)[0]
+                        term = edge.dropped(weight) * call.d_weight(edge)
                         delta[0] += term
                         for total, factor in zip(sloped, (term, weight), strict=False):
                             total[0] += edge.derivative(factor, 0)[1]

@@ -17,7 +17,7 @@ class Problem:
     head, or the "value" itself. `buffers` has the end and the width of each array that the forward pass fills.
     """
 
-    def __init__(self, spec: Spec, operands: Mapping[str, Operand]) -> None:
+    def __init__(self, spec: Spec, operands: Mapping[str, Operand], has_few_edges: bool) -> None:
         self.spec, self.operands, self.score = spec, operands, spec.score
         is_double = any(operand.dtype == torch.float64 for operand in operands.values())
         self.dtype, self.element = (torch.float64, FLOAT64) if is_double else (torch.float32, FLOAT32)
@@ -38,15 +38,16 @@ class Problem:
                 self.origin[role] = "given" if role in operands else "projected"
             elif role != "value":
                 self.origin[role] = "derived" if self.per_head else "value"
-        # A per-head query's gradient follows from a second sum in the forward pass, which saves a walk.
-        self.sums_dout_dscore = self.per_head and self.sums and spec.softmax and self.needs_grad("query")
+        # `delta` and a per-head query's gradient follow from two saved sums, or from a walk if that is cheaper.
+        self.saves_sum = bool(self.wanted) and self.sums and spec.softmax and not (self.per_head and has_few_edges)
+        self.sums_dout_dscore = self.saves_sum and self.per_head and self.needs_grad("query")
 
         # Each pass makes its own copy of given rows, since the caller's are kept anyway.
         self.copied = [role for role, origin in self.origin.items() if origin == "given" and not self._is_plain(role)]
         computed = [role for role, origin in self.origin.items() if origin in ("projected", "derived")]
         buffers = {role: (self.end(role), self.width(role)) for role in computed}
         self.sums_features = self.feature_route == "by target" and spec.edge_in_message
-        if self.sums_features or (self.wanted and self.sums and spec.softmax):
+        if self.sums_features or self.saves_sum:
             buffers["sum"] = "targets", layout.width
         if self.sums_features:
             buffers["feature_sum"] = "targets", self.feature_layout.width

@@ -11,7 +11,18 @@ from typing import Any, NamedTuple
 
 from gat_sparse.backends.numba import processor
 from gat_sparse.backends.numba.compiler import subroutine
-from gat_sparse.backends.numba.emit import INT32, INT64, Number, Pointer, Value, Variable, integer, loop, minimum
+from gat_sparse.backends.numba.emit import (
+    INT32,
+    INT64,
+    Number,
+    Pointer,
+    Value,
+    Variable,
+    integer,
+    loop,
+    minimum,
+    repeat,
+)
 from gat_sparse.backends.numba.vectors import bits_of, cycle, full, load, padded, register_lanes, spans, store
 
 _ZEROS = array.array("d", [0.0] * 128)
@@ -116,6 +127,17 @@ def all_finite(values: Pointer, count: Value) -> Value:
             vector = load(values + offset, size)
             flaws.value |= bits_of(vector - vector != 0)
         start = stop
+    return flaws.value == 0
+
+
+@subroutine
+def all_zero(values: Pointer, count: Value) -> Value:
+    """Stops at the first that is not."""
+    offset, flaws = Variable(0), Variable(0)
+    for size in (2 * register_lanes(values.element), 1):
+        for _ in repeat(lambda size=size: (offset.value + size <= count) & (flaws.value == 0)):
+            flaws.value = bits_of(load(values + offset.value, size) != 0)
+            offset.value += size
     return flaws.value == 0
 
 

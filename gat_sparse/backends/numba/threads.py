@@ -7,6 +7,7 @@ system OpenMP library, and abort after a fork or on concurrent calls.
 """
 
 import ctypes
+import functools
 import os
 from typing import Any
 
@@ -80,20 +81,18 @@ def _make_pool() -> int:
 
 _pools: list[Any] = []  # their threads never end
 _openmp = getattr(ctypes.CDLL(TORCH_LIBRARY), "GOMP_parallel", None)  # absent on Windows
-_launcher: int | None = None if _openmp is None else _address(_openmp)
 
 
+@functools.cache
 def launcher() -> int:
     """The address of `start_team(function, argument, threads, 0)`, which returns when all threads have."""
-    global _launcher
-    if _launcher is None:
-        _launcher = _make_pool()
-    return _launcher
+    return _make_pool() if _openmp is None else _address(_openmp)
 
 
 def _forget_team() -> None:
-    global _launcher
-    _launcher = None
+    global _openmp
+    _openmp = None
+    launcher.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):
