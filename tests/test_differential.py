@@ -889,6 +889,8 @@ def pyg_is_wrong(case):
     conv, index = case.conv, case.edge_index
     sparse = index.layout != torch.strided
     loops = case.layer != "TransformerConv" and conv.add_self_loops
+    if conv.flow == "target_to_source" and case.targets not in (None, case.sources):
+        return True  # it gives one row for each source
     if case.edge_attr is not None:
         if loops and (sparse or (conv.flow == "target_to_source" and isinstance(conv.fill_value, str))):
             return True

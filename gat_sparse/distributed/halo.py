@@ -43,6 +43,8 @@ class Halo:
     def give_back(self, rows: Tensor) -> Tensor:
         """The transpose of `fetch`: owners add up the gradients of their rows' copies."""
         out, outgoing = self._with_own(rows, 0), rows[self.owned :]
+        if self.is_thin:
+            outgoing = outgoing.clone()  # the group's thread lets go of it late, and a view would keep all the rows
         incoming = self.peers.all_to_all(outgoing, self.received, self.sent)
         self.bytes_sent += outgoing.nbytes
         for index, part in zip(self.index.split(self.sent), incoming.split(self.sent), strict=True):

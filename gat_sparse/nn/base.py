@@ -91,9 +91,9 @@ class AttentionConv(GeneralMessagePassing):
         return cls.propagate, cls.edge_updater, cls.edge_update, cls.message, cls.aggregate, cls.update
 
     def _override(self) -> str | None:
-        steps = self._steps()
-        if steps != self._stock_steps or any(map(self.__dict__.__contains__, _STEPS)):
-            for name, step, stock in zip(_STEPS, steps, self._stock_steps, strict=True):
+        steps, stocks = self._steps(), type(self)._stock_steps  # torch 2.4 cannot trace the quick test
+        if torch.compiler.is_compiling() or steps != stocks or any(map(self.__dict__.__contains__, _STEPS)):
+            for name, step, stock in zip(_STEPS, steps, stocks, strict=True):
                 if step is not stock or name in self.__dict__:
                     return f"{name} is overridden"
         return None

@@ -1,6 +1,5 @@
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric import nn as pyg
@@ -13,7 +12,7 @@ from gat_sparse.graph.edges import Adjacency
 from gat_sparse.nn.base import AttentionConv, OptInt, stock_layer
 from gat_sparse.nn.call import Call
 from gat_sparse.nn.checks import Features
-from gat_sparse.nn.linear import project
+from gat_sparse.nn.linear import project, project_joined
 from gat_sparse.private import has_message_hooks, swap_attention
 from gat_sparse.scores import Dot
 
@@ -68,7 +67,7 @@ class TransformerConv(AttentionConv, pyg.TransformerConv):
             if lin_beta is None:
                 out = out + root
             else:
-                gate = lin_beta(torch.cat([out, root, out - root], -1)).sigmoid()
+                gate = project_joined(lin_beta, [out, root, out - root], call.fuses).sigmoid()
                 out = gate * root + (1 - gate) * out
         return call.finish(out)
 

@@ -19,7 +19,7 @@ from gat_sparse.backends.numba.problem import Problem
 if TYPE_CHECKING:
     from gat_sparse.graph.topology import Topology
 
-FEW_EDGES = 8  # a target's mean number, up to which a walk costs less than two saved rows
+FEW_EDGES = 6  # a target's mean number, up to which a walk costs less than two saved rows
 
 _NUMBERS = dict.fromkeys(["sources", "targets", "edges", "chunk", "task_size", "threshold"], INT64)
 _NUMBERS |= {"kept_scale": FLOAT64, "constant": FLOAT64}
