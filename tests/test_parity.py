@@ -145,7 +145,12 @@ def test_inference_gives_the_training_result(layer, target):
 def test_asking_for_attention_changes_no_bit(layer, fused):
     ours, _ = make_pair(layer, fused)
     arguments = place(inputs(), ours)
-    assert torch.equal(ours(*arguments, return_attention_weights=True)[0], ours(*arguments))
+    out, (_, attention) = ours(*arguments, return_attention_weights=True)
+    assert torch.equal(out, ours(*arguments))
+    with torch.no_grad():
+        out, (_, inferred) = ours(*arguments, return_attention_weights=True)
+        assert torch.equal(out, ours(*arguments))
+    assert_close(inferred, attention)
 
 
 def test_gradient_through_attention_alone(layer, target):

@@ -169,7 +169,7 @@ TUNED = [
         F.mse_loss,
     ),
 ]
-# For models added after tuning has finished, to show what an untuned one gets.
+# No tuning is aimed at these, so that they show what a new model gets.
 UNTUNED = [
     Model(
         "GATv2 with jumping knowledge",

@@ -53,7 +53,8 @@ def look_up(backend: str, source: Tensor, target: Tensor, size: tuple[int, int])
     if topology is None or index is not topology.index:
         topology = Topology(index, size)
     with _lock:
-        _, slices = _entries[owner] = _entries.pop(owner, None) or (weakref.ref(storage, lambda _: _forget(owner)), {})
+        held = _entries.pop(owner, None)
+        _, slices = _entries[owner] = held or (weakref.ref(storage, lambda _: _forget(owner)), {})
         slices[key] = topology
         if len(slices) > MOST_PER_STORAGE:
             del slices[next(iter(slices))]

@@ -32,12 +32,15 @@ def attend_in_two_steps(spec: Spec, edges: Edges, tensors: dict[str, Tensor], dr
     dtype = output_dtype(spec, scored)
     first = spec._replace(output="edges", edge_in_message=False, dropout=spec.dropout * dropped, dtype=sum_dtype(dtype))
     shown, weights = expose(attend(first, edges, scored), dtype)
+    is_exact = not (spec.dropout or is_observed())  # two steps round differently, and asking should change no bit
+    if is_exact and not torch.is_grad_enabled():
+        return attend(spec, edges, tensors), shown
 
     summed = _pick(tensors, ("value", "root"), ("bias", *of_edges) if spec.edge_in_message else ("bias",))
     dropout, dtype = spec.dropout * (not dropped), output_dtype(spec, tensors)
     second = spec._replace(score=None, softmax=False, dropout=dropout, dtype=dtype)
     out = attend(second, edges, {**summed, "edge_logits": weights})
-    if not (spec.dropout or is_observed()):
-        with torch.no_grad():  # two steps round differently, and asking for attention should change no bit
+    if is_exact:
+        with torch.no_grad():
             out.copy_(attend(spec, edges, tensors))
     return out, shown

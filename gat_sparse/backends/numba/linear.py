@@ -16,7 +16,6 @@ from gat_sparse.backends.numba.emit import (
     minimum,
     repeat,
     when,
-    where,
 )
 from gat_sparse.backends.numba.kernel import Stages, count_tasks
 from gat_sparse.backends.numba.products import (
@@ -231,8 +230,10 @@ def _live_panels(
             factors = [(linear.weight, integer(len(linear.positions) * x.stride)) for linear in linears]
             factors.append((x.at(first).pointer, rows * x.stride))
             is_idle.value = sum(all_finite(*factor) for factor in factors) == len(factors)
-            for row in loop(first, where(is_idle.value, first + rows, first)) if d_x is not None else ():
-                clear(Matrix(d_x, x.stride).at(row, block[0]).pointer, block[1])
+        if d_x is not None:
+            with when(is_idle.value, likely=False):
+                for row in loop(first, first + rows):
+                    clear(Matrix(d_x, x.stride).at(row, block[0]).pointer, block[1])
         with when(~is_idle.value):
             yield first, rows
 
