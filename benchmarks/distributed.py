@@ -3,7 +3,6 @@
 The peak counts all the tensors that a rank makes, from cutting its shard to the end of two steps: its graph with
 both CSR forms, features, labels, the model, activations, workspaces, exchange buffers and gradients. It leaves out
 Python, the libraries, and the whole graph from which the shard was cut. One rank is the plain model on a `Graph`.
-The profiler does not see a buffer freed when gloo's own thread frees it, so with several ranks it is an upper bound.
 """
 
 import argparse
@@ -14,6 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -62,6 +62,12 @@ def _trainer(graph: Any, own: Tensor, nodes: int, group: Any) -> Callable[[], fl
     return step
 
 
+def _transfer_and_pause(*arguments: Any, transfer: Any = dist.all_to_all_single) -> None:
+    """Lets gloo's thread drop the buffers first: the profiler does not see what that thread frees."""
+    transfer(*arguments)
+    time.sleep(0.02)
+
+
 def _measure(edge_index: Tensor, nodes: int, group: Any) -> dict[str, float]:
     def prepare() -> tuple[Any, Callable[[], float]]:
         if group.size() == 1:
@@ -76,7 +82,8 @@ def _measure(edge_index: Tensor, nodes: int, group: Any) -> dict[str, float]:
         step()  # the first step builds the CSR forms, which only the second holds throughout
 
     workspace.release()
-    peak = peak_bytes(from_scratch, CPU)
+    with mock.patch.object(dist, "all_to_all_single", _transfer_and_pause):
+        peak = peak_bytes(from_scratch, CPU)
     shard, step = prepare()
     facts = {"peak": peak, "loss": step(), "sent": 0 if shard is None else shard.bytes_sent}
     times = []
