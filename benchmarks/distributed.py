@@ -31,7 +31,7 @@ from gat_sparse.distributed import partition
 from gat_sparse.measure import peak_bytes
 
 CPU = torch.device("cpu")
-RANKS, WIDTH, HEADS, LAYERS, CLASSES, STEPS = (1, 2, 3, 4), 64, 8, 3, 8, 7
+RANKS, WIDTH, HEADS, LAYERS, CLASSES, STEPS = (1, 2, 3, 4), 64, 8, 3, 8, 21
 GRAPHS = ("mesh", "power law")
 
 
