@@ -429,6 +429,13 @@ def test_inputs_may_change_in_place_where_pyg_does_not_hold_them(frozen, target)
     assert_close(*map(run, make_pair("GATConv", target, (FEATURES, FEATURES), **options)))
 
 
+def test_a_gate_between_two_dtypes():
+    pair, arguments = make_pair("TransformerConv", AUTO, beta=True), inputs()
+    for conv in pair:
+        conv.lin_skip.register_forward_hook(lambda _m, _i, out: out.float())
+    assert_close(*(conv(*place(arguments, conv)) for conv in pair))
+
+
 def test_a_layer_that_was_called_can_be_parametrised_and_copied():
     pair, arguments = make_pair("GATConv", AUTO), inputs()
     assert_matches(*pair, *arguments)

@@ -43,8 +43,9 @@ def project(linear: Module, x: Tensor, name: str = "x") -> Tensor:
 def project_joined(linear: Module, parts: list[Tensor], may_split: bool) -> Tensor:
     """`linear(cat(parts))` for parts of one shape. One output is up to three times as fast without the `cat`."""
     plain, first = plain_parameters(linear) if may_split else None, parts[0]
-    is_wide = first.element_size() >= 4  # half types would round each product
-    if plain is None or plain[1] is not None or plain[0].shape != (1, len(parts) * first.size(-1)) or not is_wide:
+    # Half types would round each product, and only `cat` promotes.
+    fits = first.element_size() >= 4 and all(part.dtype == first.dtype for part in parts)
+    if plain is None or plain[1] is not None or plain[0].shape != (1, len(parts) * first.size(-1)) or not fits:
         return linear(torch.cat(parts, -1))
     products = [part @ weight for part, weight in zip(parts, plain[0].reshape(len(parts), -1), strict=True)]
     return sum(products[1:], products[0]).unsqueeze(-1)
