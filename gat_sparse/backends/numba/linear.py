@@ -227,8 +227,9 @@ def _live_panels(
         zero = sum(all_zero(linear.rows.at(first).pointer, rows * linear.width) for linear in linears)
         is_idle = Variable(zero == len(linears))
         with when(is_idle.value, likely=False):
-            factors = [(linear.weight, integer(len(linear.positions) * x.stride)) for linear in linears]
-            factors.append((x.at(first).pointer, rows * x.stride))
+            factors = [(x.at(first).pointer, rows * x.stride)]
+            if d_x is not None:  # nothing else is a product with the weights
+                factors += [(linear.weight, integer(len(linear.positions) * x.stride)) for linear in linears]
             is_idle.value = sum(all_finite(*factor) for factor in factors) == len(factors)
         if d_x is not None:
             with when(is_idle.value, likely=False):
